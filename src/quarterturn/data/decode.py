@@ -1,0 +1,104 @@
+"""Image files to the pixels that a viewer shows."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from quarterturn.data.atomic import PathLike
+from quarterturn.errors import UnreadableInput
+
+MAX_PIXELS = 250_000_000
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .tif .tiff .gif .bmp .ppm .pgm .pbm .pnm .jp2".split()
+)
+# Named, because Pillow's full list includes PostScript, which is a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000")
+_pillow_limit = threading.Lock()
+
+
+def read_image(path: PathLike) -> np.ndarray:
+    """uint8 (H, W, 3): upright, in sRGB, with transparency over white; an animation's first frame.
+
+    >>> read_image("photo.jpg").shape
+    (3000, 4000, 3)
+    """
+    try:
+        with Path(path).open("rb") as file:
+            with _without_pillow_limit():
+                picture = Image.open(file, formats=_FORMATS)
+                pillow_objects = picture.width * picture.height > 80_000_000
+            require_within_limit(picture.width, picture.height)
+            with _without_pillow_limit() if pillow_objects else nullcontext():
+                return as_shown(picture)
+    except Image.UnidentifiedImageError:
+        empty = Path(path).stat().st_size == 0
+        cause = "the file is empty" if empty else f"not an image in any of {', '.join(_FORMATS)}"
+        raise UnreadableInput(f"{path}: {cause}") from None
+    except Exception as error:  # decoders raise many types on damaged data
+        raise UnreadableInput(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def require_within_limit(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UnreadableInput(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels; shrink it")
+
+
+@contextmanager
+def _without_pillow_limit() -> Iterator[None]:
+    """Pillow's own limit refuses a 200-megapixel phone photo, and can only be set globally."""
+    with _pillow_limit:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+def as_shown(picture: Image.Image) -> np.ndarray:
+    # Pillow reduces 16-bit colour to 8 bits but leaves the transparent colour as it was stored.
+    deep_colour = any(tile.args == "RGB;16B" for tile in getattr(picture, "tile", ()))
+    picture = ImageOps.exif_transpose(picture)
+    if deep_colour and "transparency" in picture.info:
+        picture.info["transparency"] = tuple(value >> 8 for value in picture.info["transparency"])
+    profile = picture.info.get("icc_profile")
+    if picture.mode.startswith(("I", "F")):
+        picture = _eight_bit_grey(picture)
+    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
+    if picture.mode not in ("RGB", "L", "CMYK", "LAB"):
+        picture = picture.convert("RGBA").convert("L" if picture.mode in ("1", "LA") else "RGB")
+    if profile and (transform := _to_srgb(profile, picture.mode)):
+        picture = transform.apply(picture)
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    if alpha is not None:
+        picture = Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
+    return np.array(picture)
+
+
+def _eight_bit_grey(picture: Image.Image) -> Image.Image:
+    values = np.asarray(picture)
+    scaled = np.nan_to_num(values) * np.float32(255 if picture.mode == "F" else 1 / 257)
+    grey = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+    if "transparency" in picture.info:
+        grey.putalpha(Image.fromarray(values != picture.info["transparency"]))
+    return grey
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where nothing is to be done: viewers too ignore a profile that does not fit its image."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(source).startswith("sRGB"):
+            return None
+        target = ImageCms.createProfile("sRGB")
+        # Without its one-pixel cache, a transform can be shared between threads.
+        return ImageCms.buildTransform(source, target, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except (OSError, ImageCms.PyCMSError):
+        return None

@@ -1,0 +1,63 @@
+"""Video files and live sources, through PyAV."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from quarterturn.data.decode import require_within_limit
+from quarterturn.errors import UnreadableInput, import_extra
+
+VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .wmv .flv .3gp .mjpeg".split())
+_TIMEOUT_SECONDS = 20
+
+
+def is_url(source: str) -> bool:
+    return "://" in source
+
+
+def public_name(source: str) -> str:
+    """A URL without its login and query, where cameras carry passwords; a path as it is."""
+    if not is_url(source):
+        return source
+    scheme, _, rest = source.partition("://")
+    parts = urlsplit(f"//{rest.rpartition('@')[2]}")
+    return f"{scheme}://{parts.netloc}{parts.path}"
+
+
+def read_frames(source: str, every: int = 1) -> Iterator[tuple[int, np.ndarray]]:
+    """(number, pixels) of each `every`-th frame, as a player shows it."""
+    av = import_extra("av", "video")
+    # A file may be a playlist in disguise; it must not reach the network.
+    location, options = (source, {}) if is_url(source) else (f"file:{source}", {"protocol_whitelist": "file"})
+    try:
+        with av.open(location, options=options, timeout=_TIMEOUT_SECONDS) as container:
+            if not container.streams.video:
+                raise UnreadableInput("it has no video track")
+            stream = container.streams.video[0]
+            require_within_limit(stream.width, stream.height)
+            number = packets = 0
+            for packet in container.demux(stream):
+                packets += packet.size > 0
+                for frame in packet.decode():
+                    if number % every == 0:
+                        yield number, _as_shown(frame, stream.sample_aspect_ratio or 1)
+                    number += 1
+            # AVI counts dropped frames too, so only MP4's count can be trusted.
+            if number == 0 or ("mp4" in container.format.name and packets < stream.frames):
+                raise UnreadableInput(f"it is cut short after {number:,} frames")
+    except (av.FFmpegError, UnreadableInput) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UnreadableInput(f"{public_name(source)}: {cause}") from None
+
+
+def _as_shown(frame: Any, pixel_aspect: float) -> np.ndarray:
+    pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * pixel_aspect), height=frame.height)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        # A stored pixel (x, y) is shown at (a x + c y, b x + d y): any turn, with or without a mirror.
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        across, down = (a, d) if abs(a) >= abs(b) else (c, b)
+        pixels = pixels if abs(a) >= abs(b) else pixels.transpose(1, 0, 2)
+        pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+    return np.ascontiguousarray(pixels)

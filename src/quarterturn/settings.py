@@ -1,0 +1,29 @@
+"""Checking and overriding the fields of frozen descriptions: methods, recipes, architectures."""
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from quarterturn.errors import InputError
+
+
+def require_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or value < least or (most is not None and value > most):
+        span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be a whole number {span}, not {value!r}")
+
+
+def require_rate(name: str, value: Any) -> None:
+    number = isinstance(value, Real) and not isinstance(value, bool)
+    if not number or not math.isfinite(value) or value < 0:
+        raise InputError(f"{name} must be a finite number of at least 0, not {value!r}")
+
+
+def require_known(owner: str, settings: Mapping[str, Any], known: Iterable[str]) -> None:
+    names = sorted(known)
+    for name in settings:
+        if name not in names:
+            offer = f"choose from {', '.join(names)}" if names else "it takes none"
+            raise InputError(f"{owner} has no setting {name!r}; {offer}")
