@@ -1,0 +1,121 @@
+"""Where and how precisely a network runs, and the speed that is applied to it from outside."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from quarterturn.errors import InputError, require_choice
+from quarterturn.kernels.workers import spread
+
+Network = TypeVar("Network", bound=nn.Module)
+Loss = Callable[[], Tensor]
+
+PRECISIONS = ("auto", "bfloat16", "float32")
+# Up to this side, whole pieces of work per core beat PyTorch's threads inside each operation.
+_SMALL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def choose(cls, device: str | torch.device = "cpu", precision: str = "auto") -> "Backend":
+        require_choice("precision", precision, PRECISIONS)
+        place = _usable_device(device)
+        if precision == "auto":
+            precision = "bfloat16" if _has_fast_bfloat16(place) else "float32"
+        return cls(place, precision)
+
+    def prefers_workers(self, side: int) -> bool:
+        return self.device.type == "cpu" and side <= _SMALL_SIDE
+
+    def prepare(self, network: Network) -> Network:
+        """A private, faster float32 copy on the device, with the same parameter names."""
+        with torch.inference_mode(False):
+            twin = copy.deepcopy(network).to(self.device, torch.float32)
+            for parameter in twin.parameters():
+                parameter.grad = None
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        if self.device.type == "cpu":
+            _fuse_norms(twin)
+        return twin
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Float32 and no gradients, whatever mode the caller is in."""
+        with self._arithmetic(reduced=False), torch.no_grad():
+            yield
+
+    def gradients(
+        self, losses: Sequence[Loss], parameters: Sequence[Tensor], side_by_side: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The sum of the losses, and its gradient. `side_by_side` gives each loss its own core.
+
+        They are added in their given order, so the result does not depend on which core ran which.
+        """
+
+        def differentiate(loss: Loss) -> tuple[Tensor, Sequence[Tensor | None]]:
+            with self._arithmetic(reduced=False), torch.enable_grad():
+                with self._arithmetic(reduced=self.precision == "bfloat16"):
+                    value = loss()
+                return value.detach(), torch.autograd.grad(value, parameters, allow_unused=True)
+
+        parts = iter(spread(differentiate, losses) if side_by_side else map(differentiate, losses))
+        total, sums = next(parts)
+        for value, part in parts:
+            total = total + value
+            sums = [a if b is None else b if a is None else a + b for a, b in zip(sums, part, strict=True)]
+        pairs = zip(parameters, sums, strict=True)
+        return total, [torch.zeros_like(parameter) if g is None else g for parameter, g in pairs]
+
+    @contextmanager
+    def _arithmetic(self, reduced: bool) -> Iterator[None]:
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(
+                torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False)
+            )
+            if self.device.type == "cuda":
+                # By default cuDNN rounds float32 to TF32 and may give another result each run.
+                modes.enter_context(
+                    torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+                )
+            yield
+
+
+def _usable_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps") from None
+    require_choice("device", device.type, ("cpu", "cuda", "mps"))
+    if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
+        raise InputError(f"PyTorch finds no device {device} on this machine; use cpu")
+    return device
+
+
+def _has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # oneDNN also offers bfloat16 on CPUs that only emulate it, more slowly than float32.
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _fuse_norms(network: nn.Module) -> None:
+    """Replace each GroupNorm that is directly followed by a ReLU with the fused layer."""
+    for chain in [module for module in network.modules() if type(module) is nn.Sequential]:
+        for index, (norm, after) in enumerate(pairwise(list(chain))):
+            if type(norm) is nn.GroupNorm and norm.affine and type(after) is nn.ReLU:
+                # Imported here because numba is slow to start, and many models never need it.
+                from quarterturn.kernels.group_norm import GroupNormReLU
+
+                chain[index], chain[index + 1] = GroupNormReLU(norm), nn.Identity()

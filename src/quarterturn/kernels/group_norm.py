@@ -1,0 +1,58 @@
+"""GroupNorm and ReLU as one layer. PyTorch's own pair takes two thirds of a bfloat16 step."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quarterturn.kernels import group_norm_loops as loops
+
+# Long enough to amortise a loop's start, short enough that tiling the constants stays cheap.
+_MAX_LANES = 256
+
+
+@cache
+def _lane_count(channels: int, pixels: int) -> int:
+    fitting = range(1, max(_MAX_LANES // channels, 1) + 1)
+    return channels * max(run for run in fitting if pixels % run == 0)
+
+
+def _rows(x: Tensor) -> np.ndarray:
+    """A dense channels-last tensor's own memory, as the loops expect it."""
+    images, channels, height, width = x.shape
+    array = (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
+    return array.transpose(0, 2, 3, 1).reshape(images, -1, _lane_count(channels, height * width))
+
+
+class _GroupNormReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        out = torch.empty_like(x)
+        ctx.moments = loops.forward(_rows(x), weight.numpy(), bias.numpy(), groups, eps, _rows(out))
+        ctx.save_for_backward(x, out, weight)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, out, weight = ctx.saved_tensors
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        grad_x = torch.empty_like(x)
+        grad_weight, grad_bias = loops.backward(
+            _rows(grad), _rows(x), _rows(out), weight.numpy(), ctx.moments, _rows(grad_x)
+        )
+        return grad_x, torch.from_numpy(grad_weight), torch.from_numpy(grad_bias), None, None
+
+
+class GroupNormReLU(nn.Module):
+    """`norm` and then ReLU, for float32 or bfloat16 CPU tensors. It shares `norm`'s parameters."""
+
+    def __init__(self, norm: nn.GroupNorm) -> None:
+        super().__init__()
+        self.weight, self.bias = norm.weight, norm.bias
+        self.groups, self.eps = norm.num_groups, norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _GroupNormReLU.apply(x, self.weight, self.bias, self.groups, self.eps)

@@ -1,0 +1,76 @@
+"""One single-threaded worker per core.
+
+On small images a PyTorch operation is too short to share between cores, so whole pieces of work
+are shared instead. Convolutions and our kernels release the GIL, which lets threads do it.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_this_thread = threading.local()
+_starting = threading.Lock()
+
+
+def core_count() -> int:
+    """As many cores as PyTorch may use: `OMP_NUM_THREADS` and `torch.set_num_threads` limit it."""
+    return getattr(_this_thread, "cores", None) or torch.get_num_threads()
+
+
+@cache
+def _pool(cores: int, process: int) -> ThreadPoolExecutor:
+    """The workers of one process; those of a parent do not survive a fork."""
+    everyone = threading.Barrier(cores)
+
+    def enlist(_: int) -> None:
+        # The first query applies the process-wide default, which would otherwise undo the limit.
+        torch.get_num_threads()
+        torch.set_num_threads(1)
+        _this_thread.cores = cores
+        everyone.wait()
+
+    pool = ThreadPoolExecutor(cores, "quarterturn")
+    list(pool.map(enlist, range(cores)))
+    # Each worker keeps its own limit, but setting it also changed the default for new threads.
+    torch.set_num_threads(cores)
+    return pool
+
+
+def spread(
+    function: Callable[[T], R], items: Iterable[T], failed: threading.Event | None = None
+) -> list[R]:
+    """`function` of each item, in order, computed on the workers.
+
+    Calls may nest: a worker does its own items unless an idle one takes them first. After an error
+    or Ctrl-C, `failed` is set so that long items can give up; none is running when this returns.
+    """
+    with _starting:
+        pool = _pool(core_count(), os.getpid())
+    work = list(items)
+    nested = hasattr(_this_thread, "cores")
+    own = work[:1] if nested else []
+    futures = [(item, pool.submit(function, item)) for item in work[len(own) :]]
+    try:
+        results = [function(item) for item in own]
+        taken_back = {
+            index: function(item)
+            for index, (item, future) in enumerate(futures)
+            if nested and future.cancel()
+        }
+        return results + [
+            taken_back[index] if index in taken_back else future.result()
+            for index, (_, future) in enumerate(futures)
+        ]
+    except BaseException:
+        if failed is not None:
+            failed.set()
+        wait([future for _, future in futures if not future.cancel()])
+        raise
