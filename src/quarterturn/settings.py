@@ -27,3 +27,13 @@ def require_known(owner: str, settings: Mapping[str, Any], known: Iterable[str])
         if name not in names:
             offer = f"choose from {', '.join(names)}" if names else "it takes none"
             raise InputError(f"{owner} has no setting {name!r}; {offer}")
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    """One value, several, or names joined by commas, as a list without repeats."""
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    values = list(dict.fromkeys(value if isinstance(value, Iterable) else [value]))
+    if not values:
+        raise InputError(f"{name} is empty; give at least one")
+    return values

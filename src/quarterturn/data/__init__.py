@@ -1,0 +1,1 @@
+"""Files to uint8 pixels, labels and class names."""

@@ -12,13 +12,21 @@ from quarterturn.errors import InputError
 PathLike = str | os.PathLike[str]
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a file that takes `path`'s place once the block has finished."""
+def require_writable(path: PathLike) -> Path:
+    """The real path, with its folder made. Long jobs call this first, so as not to fail at the end."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"{path} is not a regular file; name a file to write")
     target.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"cannot write in {target.parent}; choose another folder")
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a file that takes `path`'s place once the block has finished."""
+    target = require_writable(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as file:

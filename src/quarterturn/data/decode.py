@@ -9,14 +9,16 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
+from PIL.PngImagePlugin import PngImageFile
 
 from quarterturn.data.atomic import PathLike
 from quarterturn.errors import UnreadableInput
 
 MAX_PIXELS = 250_000_000
-IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .tif .tiff .gif .bmp .ppm .pgm .pbm .pnm .jp2".split()
-)
+IMAGE_SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".tif",
+    ".tiff", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2",
+})  # fmt: skip
 # Named, because Pillow's full list includes PostScript, which is a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000")
 _pillow_limit = threading.Lock()
@@ -61,11 +63,14 @@ def _without_pillow_limit() -> Iterator[None]:
 
 
 def as_shown(picture: Image.Image) -> np.ndarray:
-    # Pillow reduces 16-bit colour to 8 bits but leaves the transparent colour as it was stored.
-    deep_colour = any(tile.args == "RGB;16B" for tile in getattr(picture, "tile", ()))
+    stored_as = picture.tile[0].args if isinstance(picture, PngImageFile) and picture.tile else None
     picture = ImageOps.exif_transpose(picture)
-    if deep_colour and "transparency" in picture.info:
-        picture.info["transparency"] = tuple(value >> 8 for value in picture.info["transparency"])
+    # Pillow brings a PNG's pixels to 8 bits but leaves its transparent colour as it was stored.
+    if (key := picture.info.get("transparency")) is not None:
+        if stored_as == "RGB;16B":
+            picture.info["transparency"] = tuple(value >> 8 for value in key)
+        elif stored_as in ("L;2", "L;4") and key < 16:
+            picture.info["transparency"] = key * (85 if stored_as == "L;2" else 17)
     profile = picture.info.get("icc_profile")
     if picture.mode.startswith(("I", "F")):
         picture = _eight_bit_grey(picture)

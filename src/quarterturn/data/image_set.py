@@ -73,6 +73,10 @@ class ImageSet:
         labels = self.require_labels()
         if self.classes is not None:
             labels = match_names(self.name, self.classes, classes, descriptions)[labels]
+        elif labels.max() >= len(classes):
+            raise InputError(
+                f"{self.name} has the label {labels.max()}, but the model has {len(classes)} classes"
+            )
         return replace(self, labels=labels, classes=tuple(classes))
 
     def read(

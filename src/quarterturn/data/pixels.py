@@ -30,9 +30,7 @@ def each_image(images: Images) -> Iterator[np.ndarray]:
         for item in images:
             yield from each_image(item)
     else:
-        raise InputError(
-            f"images must be arrays, tensors, PIL images or paths, not {type(images).__name__}"
-        )
+        raise InputError(f"images must be arrays, tensors, PIL images or paths, not {type(images).__name__}")
 
 
 def as_batch(array: np.ndarray) -> np.ndarray:

@@ -9,7 +9,10 @@ import numpy as np
 from quarterturn.data.decode import require_within_limit
 from quarterturn.errors import UnreadableInput, import_extra
 
-VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .wmv .flv .3gp .mjpeg".split())
+VIDEO_SUFFIXES = frozenset({
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg",
+    ".ts", ".mts", ".wmv", ".flv", ".3gp", ".mjpeg",
+})  # fmt: skip
 _TIMEOUT_SECONDS = 20
 
 

@@ -1,0 +1,1 @@
+"""Faster equivalents of plain PyTorch pieces, swapped in from outside."""

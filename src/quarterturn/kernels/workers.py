@@ -44,9 +44,7 @@ def _pool(cores: int, process: int) -> ThreadPoolExecutor:
     return pool
 
 
-def spread(
-    function: Callable[[T], R], items: Iterable[T], failed: threading.Event | None = None
-) -> list[R]:
+def spread(function: Callable[[T], R], items: Iterable[T], failed: threading.Event | None = None) -> list[R]:
     """`function` of each item, in order, computed on the workers.
 
     Calls may nest: a worker does its own items unless an idle one takes them first. After an error

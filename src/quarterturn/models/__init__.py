@@ -1,0 +1,1 @@
+"""The Y-shaped model, its architectures and its files."""

@@ -21,7 +21,9 @@ _IMAGENET_DEPTHS = {(2, False): 18, (6, False): 34, (6, True): 50, (23, True): 1
 
 def read_authors_checkpoint(path: Path) -> Model:
     content = read_checkpoint(path)
-    net, head = (tensors_in(part) if isinstance(part := content.get(k), Mapping) else {} for k in ("net", "head"))
+    net, head = (
+        tensors_in(part) if isinstance(part := content.get(k), Mapping) else {} for k in ("net", "head")
+    )
     if not {"conv1.weight", "fc.weight"} <= net.keys():
         raise InputError(
             f"{path} does not say what network it is for; load timm:NAME or torchvision:NAME "

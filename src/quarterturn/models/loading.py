@@ -46,6 +46,8 @@ def load(
     if isinstance(source, nn.Module) and not isinstance(source, Model):
         return wrap_network(source, names, preprocessing, split)
     model = source.clone() if isinstance(source, Model) else _from_file(source, network)
+    if not isinstance(source, Model):
+        model.name = os.fspath(source)
     if split is not None and split != str(model.architecture["split"]):
         raise InputError(f"this model is already split after {model.architecture['split']}; drop split")
     if names is not None:
@@ -83,7 +85,9 @@ def _from_library(
 ) -> Model:
     with seeded(0):
         network = libraries.create(library, name)
-        state = libraries.pretrained_weights(library, name) if weights is None else read_weights(Path(weights))
+        state = (
+            libraries.pretrained_weights(library, name) if weights is None else read_weights(Path(weights))
+        )
         # A fine-tuned network differs from the published one in its number of outputs.
         shapes = {key: value.shape for key, value in network.state_dict().items()}
         resized = [len(v) for k, v in state.items() if v.ndim and v.shape != shapes.get(k, v.shape)]
@@ -91,7 +95,10 @@ def _from_library(
             network = libraries.create(library, name, resized[-1])
         fill(network, state, weights or name)
         preprocessing = preprocessing or libraries.published_preprocessing(library, name, network)
-        model = split_model(network, {"family": library, "name": name, "split": split}, classes, preprocessing)
+        model = split_model(
+            network, {"family": library, "name": name, "split": split}, classes, preprocessing
+        )
+    model.name = f"{library}:{name}" + (f" with {weights}" if weights else "")
     if classes is None and not resized:
         ids, descriptions = libraries.imagenet_classes(len(model.classes))
         model.classes, model.descriptions = tuple(ids) or model.classes, tuple(descriptions)

@@ -39,6 +39,7 @@ class Model(nn.Module):
         self.trunk, self.classifier = halves
         self.rotation: nn.Module | None = None
         self.architecture = dict(architecture)
+        self.name = str(architecture.get("name", architecture["family"]))
         self.classes = tuple(classes)
         self.descriptions: tuple[str, ...] = ()
         self.preprocessing = preprocessing
@@ -95,7 +96,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def replace_last_layer(branch: nn.Module, old: int, new: int) -> tuple[nn.Module, nn.Module]:
+def replace_last_layer(branch: nn.Module, old: int, new: int) -> tuple[Any, Any]:
     """Give the layer that has `old` outputs a fresh successor with `new`. Returns both."""
     for name, layer in reversed(list(branch.named_modules())):
         if isinstance(layer, nn.Linear) and layer.out_features == old:

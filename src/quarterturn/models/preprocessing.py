@@ -65,7 +65,9 @@ class Preprocessing:
             height, width = image.shape[:2]
         # torchvision's rounding, so that models see the very pixels they were evaluated on.
         short = self.resize or self.size
-        scaled = [short if self.squash else int(short * side / min(height, width)) for side in (width, height)]
+        scaled = [
+            short if self.squash else int(short * side / min(height, width)) for side in (width, height)
+        ]
         left, top = (round((side - self.size) / 2) for side in scaled)
         picture = Image.fromarray(image).resize((scaled[0], scaled[1]), _FILTERS[self.interpolation])
         return np.asarray(picture.crop((left, top, left + self.size, top + self.size)))

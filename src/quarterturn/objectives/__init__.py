@@ -1,0 +1,1 @@
+"""Views and label-free losses, for training and adaptation alike."""

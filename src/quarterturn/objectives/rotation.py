@@ -51,7 +51,9 @@ class Rotation:
         assert model.rotation is not None
         return [*model.trunk.parameters(), *model.rotation.parameters()]
 
-    def draw(self, model: Model, image: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(
+        self, model: Model, image: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         count = self.views or (32 if model.preprocessing.augmentation == "pad-crop" else 64)
         owners = np.zeros(count // TURNS if self.rotation == "expand" else count, np.int64)
         if self.rotation == "rand":
@@ -60,7 +62,9 @@ class Rotation:
         upright = draw_views([image], owners, np.zeros_like(owners), model.preprocessing, rng)
         return turn_views(upright, self.rotation)
 
-    def losses(self, model: Model, views: np.ndarray, targets: np.ndarray, device: torch.device) -> list[Loss]:
+    def losses(
+        self, model: Model, views: np.ndarray, targets: np.ndarray, device: torch.device
+    ) -> list[Loss]:
         def logits_of(part: np.ndarray) -> Tensor:
             assert model.rotation is not None
             return model.rotation(model.trunk(model.preprocessing.normalise(part, device)))

@@ -1,0 +1,1 @@
+"""Pixels to shifted pixels: the corruptions and the stream orders."""

@@ -29,7 +29,7 @@ def saturate(pixels: np.ndarray, rngs: Generators, factor: float, added: float) 
     x = pixels / 255
     value, chroma = _value_and_chroma(x)
     # How far each channel lies under the value fixes the hue. Grey has hue 0, which is red.
-    depths = np.divide(value - x, chroma, out=np.zeros_like(x) + [0, 1, 1], where=chroma > 0)
+    depths = np.divide(value - x, chroma, out=np.full_like(x, [0, 1, 1]), where=chroma > 0)
     saturation = (chroma / np.maximum(value, 1e-9) * factor + added).clip(0, 1)
     return to_uint8(value * (1 - saturation * depths))
 

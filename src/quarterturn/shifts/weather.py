@@ -71,8 +71,7 @@ def _scaled_photograph(path: Path, scale: float, height: int, width: int) -> np.
         source = np.asarray(file.convert("RGBA"))[..., :3].astype(np.float64, order="C")
     scale = max(scale, (height + 1) / len(source), (width + 1) / source.shape[1])
     ys, xs = (
-        ((np.arange(round(size * scale)) + 0.5) / scale - 0.5).clip(0, size - 1)
-        for size in source.shape[:2]
+        ((np.arange(round(size * scale)) + 0.5) / scale - 0.5).clip(0, size - 1) for size in source.shape[:2]
     )
     scaled = np.zeros((len(ys), len(xs), 3))
     loops.add_resampled(source, ys, xs, scaled)

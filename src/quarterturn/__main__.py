@@ -1,0 +1,3 @@
+from quarterturn.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The test-time loop, and the methods that it runs."""

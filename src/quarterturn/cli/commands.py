@@ -1,0 +1,264 @@
+"""The commands. Each imports its workflow when it runs, so that `--help` is quick."""
+
+import sys
+from contextlib import closing
+from inspect import signature
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+from quarterturn import __version__
+from quarterturn.cli.options import Compute, Loading, Settings, parse_integers, parse_settings
+from quarterturn.report.rows import format_row
+from quarterturn.report.table import results_table
+from quarterturn.settings import listed
+
+app = App(
+    name="quarterturn",
+    help="Keep an image classifier accurate when its inputs shift, by training on the test images.",
+    version=__version__,
+    suppress_keyboard_interrupt=False,
+    default_parameter=Parameter(negative=()),
+)
+_ON_CPU, _AS_SAVED = Compute(), Loading()
+
+
+@app.command
+def demo(*, out: Path = Path("runs/demo"), seed: int = 0) -> None:
+    """Train on rendered letters, shift them, and watch adaptation recover. Offline, about a minute.
+
+    Parameters
+    ----------
+    out
+        The folder for the model and the results.
+    """
+    from quarterturn.workflows.demo import demo
+
+    print("Training a small network on rendered letters, then shifting unseen ones.", file=sys.stderr)
+    print(results_table(demo(out, seed, progress=True)))
+
+
+@app.command
+def train(
+    data: str,
+    /,
+    *,
+    out: Path,
+    recipe: str | None = None,
+    start: Annotated[str | None, Parameter(name="--from")] = None,
+    settings: Settings = None,
+    seed: int = 0,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Train a classifier and its rotation branch together. Repeat the command to resume.
+
+    Parameters
+    ----------
+    data
+        cifar10, cifar100, a folder with one subfolder per class, a CSV of path and label, or a .npy file.
+    out
+        The model file to write.
+    recipe
+        fast (the default), paper, paper-imagenet, classifier, or finetune (the default with --from).
+    start
+        A trained model to fine-tune to the data's classes.
+    settings
+        NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, rotation; from scratch
+        also size, mirror, depth, width, norm, split.
+    """
+    from quarterturn import InputError, load, train
+
+    if start is None and loading.keywords():
+        raise InputError("--weights, --classes and --split go with --from; from scratch, use --set split=N")
+    chosen = parse_settings(settings, signature(train).parameters)
+    origin = None if start is None else load(start, **loading.keywords())
+    model = train(
+        data, out, recipe=recipe, start=origin, seed=seed, progress=True, **compute.keywords(), **chosen
+    )
+    if model.rotation_check:
+        print(model.rotation_check["explanation"])
+    print(f"wrote {out}: {len(model.classes):,} classes, {model.preprocessing.size} px")
+
+
+@app.command
+def attach(
+    model: str,
+    data: str,
+    /,
+    *,
+    out: Path,
+    finetune: bool = False,
+    steps: int | None = None,
+    seed: int = 0,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Make a trained classifier ready to adapt, from unlabelled images of its training domain.
+
+    Parameters
+    ----------
+    model
+        timm:NAME, torchvision:NAME or a model file.
+    data
+        A folder, a CSV, a .npy file, or a name such as cifar10.
+    out
+        The model file to write.
+    finetune
+        Also train both tasks together. This needs labels, and changes the class outputs.
+    steps
+        How many steps to fit the rotation branch for; by default, a few minutes' worth on 2 cores.
+    """
+    from quarterturn import attach
+
+    options = compute.keywords() | loading.keywords()
+    ready = attach(model, data, out=out, finetune=finetune, steps=steps, seed=seed, progress=True, **options)
+    assert ready.rotation_check is not None
+    print(ready.rotation_check["explanation"])
+    rate = "the paper's" if ready.lr is None else f"{ready.lr:g}"
+    print(f"wrote {out}: split after {ready.architecture['split']}, test-time learning rate {rate}")
+
+
+@app.command
+def predict(
+    model: str,
+    inputs: Annotated[list[str], Parameter(json_list=False)],
+    /,
+    *,
+    method: str | None = None,
+    state: Path | None = None,
+    format: Literal["table", "jsonl", "csv"] = "table",
+    top: Annotated[int, Parameter(alias="--top-k")] = 1,
+    every: int = 1,
+    settings: Settings = None,
+    seed: int | None = None,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Classify images in the order given, adapting on the way.
+
+    Parameters
+    ----------
+    model
+        cifar10-resnet26, timm:NAME, torchvision:NAME or a model file.
+    inputs
+        Image files, folders, CSVs, .npy arrays, videos, live URLs, or - for paths on standard input.
+    method
+        none, ttt or ttt-online (the default).
+    state
+        A file that carries adaptation from run to run.
+    top
+        How many classes to list for each image.
+    every
+        Use only each Nth frame of a video.
+    settings
+        NAME=VALUE: lr, steps, views, rotation.
+    """
+    from quarterturn import Adapter, load
+    from quarterturn.workflows.predict import open_adapter, predict
+
+    given = {
+        "method": method,
+        "seed": seed,
+        "precision": None if compute.precision == "auto" else compute.precision,
+    }
+    choices = {name: value for name, value in given.items() if value is not None}
+    choices |= parse_settings(settings, signature(Adapter).parameters)
+    network = load(model, **loading.keywords())
+    adapter = open_adapter(network, state, compute.device, choices)
+    count = changed = 0
+    with closing(predict(network, adapter, inputs, state, top, every)) as rows:
+        for count, row in enumerate(rows, 1):
+            print(format_row(row, format, first=count == 1), flush=True)
+            changed += row["label"] != row["unadapted"]["label"]
+    print(f"{count:,} images; {adapter.method.name} changed {changed:,} answers", file=sys.stderr)
+
+
+@app.command
+def bench(
+    model: str,
+    data: str,
+    /,
+    *,
+    out: Path,
+    methods: str = "ttt-online",
+    shifts: str | None = None,
+    severities: str = "5",
+    stream: str = "shuffled",
+    limit: int | None = None,
+    distinct: bool = False,
+    seeds: str = "0",
+    settings: Settings = None,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Score methods under shift, each against no adaptation. Repeat the command to resume.
+
+    Parameters
+    ----------
+    model
+        cifar10-resnet26, timm:NAME, torchvision:NAME or a model file.
+    data
+        cifar10, cifar100, cifar10-c, cifar100-c, cifar10.1, or the path of labelled images.
+    out
+        The folder for results.json and the per-image records.
+    methods
+        Any of none, ttt and ttt-online, joined by commas; none is always run.
+    shifts
+        all (the 15 reported, the default), extra (the 4 for tuning), clean, or corruptions' names.
+    severities
+        From 1 to 5, joined by commas.
+    stream
+        The order of the images, shuffled or stored.
+    limit
+        Images in each stream; by default all.
+    distinct
+        Give each shift different images.
+    seeds
+        One run for each, joined by commas.
+    settings
+        NAME=VALUE for every method: lr, steps, views, rotation.
+    """
+    from quarterturn import bench, load
+
+    results = bench(
+        load(model, **loading.keywords()),
+        data,
+        methods,
+        shifts=shifts,
+        severities=parse_integers("severities", severities),
+        stream=stream,
+        limit=limit,
+        distinct=distinct,
+        seeds=parse_integers("seeds", seeds),
+        out=out,
+        progress=True,
+        **compute.keywords(),
+        **parse_settings(settings, signature(bench).parameters),
+    )
+    print(results_table(results))
+
+
+@app.command
+def corrupt(
+    source: Path, /, *, shifts: str, out: Path, severities: str = "5", size: int | None = None, seed: int = 0
+) -> None:
+    """Write corrupted copies of a folder to OUT/SHIFT/SEVERITY/.
+
+    Parameters
+    ----------
+    source
+        A folder of images, or one image.
+    shifts
+        all, extra, or corruptions' names, joined by commas.
+    severities
+        From 1 to 5, joined by commas.
+    size
+        First scale each image's short side to this many pixels.
+    """
+    from quarterturn.workflows.corrupt_folder import corrupt_folder
+
+    levels = parse_integers("severities", severities)
+    count = corrupt_folder(source, out, listed("shifts", shifts), levels, seed, size, progress=True)
+    print(f"wrote corrupted copies of {count:,} images to {out}")

@@ -1,0 +1,92 @@
+"""Fitting a rotation branch to a trained classifier, and measuring what adaptation needs."""
+
+import math
+from dataclasses import asdict
+
+import numpy as np
+
+from quarterturn.data.image_set import ImageSet
+from quarterturn.errors import InputError
+from quarterturn.kernels.backend import Backend
+from quarterturn.models.model import Model
+from quarterturn.train.checkpoint import Output
+from quarterturn.train.cost import forward_flops
+from quarterturn.train.joint import JointTraining
+from quarterturn.train.rate import STRETCH, measure_rate
+from quarterturn.train.recipes import LARGE_BRANCH, SMALL_BRANCH, Recipe
+from quarterturn.train.rotation_check import check_rotation
+from quarterturn.train.source_statistics import source_statistics
+
+FEWEST_IMAGES = 16
+# Operations for fitting the branch, and for each measurement: 2 minutes and 10 s on 2 cores.
+_FITTING_FLOPS = 4e13
+_MEASURING_FLOPS = 2e12
+_MOST_EPOCHS = 40
+
+
+class Attachment:
+    """Changes `model` in place. A tenth of the pictures, at most 500, is held out of all training."""
+
+    def __init__(self, model: Model, data: ImageSet, backend: Backend, seed: int) -> None:
+        if len(data) < FEWEST_IMAGES:
+            raise InputError(
+                f"{data.name} has {len(data)} images; at least {FEWEST_IMAGES} are needed, "
+                "and 1,000 or more work best"
+            )
+        self.model, self.backend, self.seed = model, backend, seed
+        order = np.random.default_rng([3, seed]).permutation(len(data))
+        held = int(np.clip(len(data) // 10, FEWEST_IMAGES // 2, 500))
+        self.held_out, self.fitting = data.subset(order[:held]), data.subset(order[held:])
+        self.trunk_flops, self.branch_flops = forward_flops(model)
+
+    def run(self, steps: int | None, finetune: Recipe | None, output: Output, progress: bool) -> None:
+        """A branch that the model already has is kept, with its rate, unless more training is asked for."""
+        model, arguments = self.model, (self.backend, self.seed)
+        fit = model.rotation is None or steps is not None
+        if model.rotation is None:
+            model.add_rotation_branch(self.seed)
+        if fit:
+            recipe = SMALL_BRANCH if model.preprocessing.augmentation == "pad-crop" else LARGE_BRANCH
+            steps = steps or self._affordable_steps(recipe)
+            training = JointTraining(model, self.fitting, recipe, *arguments, "branch", steps)
+            training.run(output.checkpoint("branch"), progress)
+        if finetune:
+            training = JointTraining(model, self.fitting, finetune, *arguments, "finetune")
+            training.run(output.checkpoint("finetune"), progress)
+        self._measure(with_rate=fit or finetune is not None)
+        model.provenance["attach"] = {
+            "images": len(self.fitting) + len(self.held_out),
+            "seed": self.seed,
+            "steps": steps,
+            "finetune": finetune and asdict(finetune),
+        }
+
+    def _affordable_steps(self, recipe: Recipe) -> int:
+        steps = _FITTING_FLOPS / ((self.trunk_flops + 3 * self.branch_flops) * recipe.batch_size)
+        return int(
+            np.clip(steps, 50, max(_MOST_EPOCHS * math.ceil(len(self.fitting) / recipe.batch_size), 50))
+        )
+
+    def _affordable(self, passes: int, least: int, most: int) -> int:
+        """How many pictures a measurement can take, at that many forward passes each."""
+        return int(np.clip(_MEASURING_FLOPS / (passes * (self.trunk_flops + self.branch_flops)), least, most))
+
+    def _sample(self, data: ImageSet, count: int) -> list[np.ndarray]:
+        _, images = data.read_all(range(min(count, len(data))), self.model.preprocessing.fit)
+        if not images:
+            raise InputError(f"too few of the images in {data.name} can be read")
+        return images
+
+    def _measure(self, with_rate: bool) -> None:
+        model, backend = self.model, self.backend
+        held_out = self._sample(self.held_out, self._affordable(4, 50, 500))
+        model.rotation_check = check_rotation(
+            model, held_out, np.stack(self._sample(self.fitting, 200)), backend
+        )
+        if with_rate:
+            model.lr = measure_rate(
+                model, held_out[: self._affordable(12, 3 * STRETCH, 16 * STRETCH)], backend, self.seed
+            )
+        count = min(self._affordable(1, 200, 5000), len(self.fitting))
+        batches = self.fitting.read(range(count), model.preprocessing.fit, 16)
+        model.statistics = source_statistics(model, (np.stack(images) for _, images in batches), backend)

@@ -1,0 +1,16 @@
+"""Counting arithmetic, so that work can be budgeted without a clock and stay repeatable."""
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from quarterturn.models.model import Model
+
+
+def forward_flops(model: Model) -> tuple[int, int]:
+    """Operations for one picture in the trunk, and in a branch."""
+    x, counts = torch.zeros(1, 3, model.preprocessing.size, model.preprocessing.size), []
+    for part in (model.trunk, model.classifier):
+        with torch.inference_mode(False), torch.enable_grad(), FlopCounterMode(display=False) as counter:
+            x = part(x.detach().clone())
+        counts.append(max(counter.get_total_flops(), 1))
+    return counts[0], counts[1]

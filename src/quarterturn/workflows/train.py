@@ -1,0 +1,114 @@
+"""`train`: from labelled pictures to a model, from scratch or by fine-tuning."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import torch
+
+from quarterturn.data.atomic import PathLike
+from quarterturn.data.catalog import Data, open_data
+from quarterturn.data.image_set import ImageSet
+from quarterturn.errors import InputError, look_up, require_choice
+from quarterturn.kernels.backend import Backend
+from quarterturn.models.building import PREACT_RESNET, build_model, numbered
+from quarterturn.models.loading import ModelSource, load
+from quarterturn.models.model import Model
+from quarterturn.models.preprocessing import IMAGENET, Preprocessing
+from quarterturn.models.relabelling import relabel
+from quarterturn.models.resnet import PreActResNet
+from quarterturn.settings import require_integer, require_known
+from quarterturn.train.attaching import Attachment
+from quarterturn.train.checkpoint import Output
+from quarterturn.train.joint import JointTraining
+from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, RECIPES, Recipe
+
+_RECIPE_SETTINGS = [field.name for field in fields(Recipe)]
+_RESNET_SETTINGS = [field.name for field in fields(PreActResNet)]
+# Above this side the paper's ImageNet network is used: its CIFAR one would be far too slow.
+_LARGEST_CIFAR_SIDE = 64
+
+
+def train(
+    data: Data,
+    out: PathLike | None = None,
+    *,
+    recipe: str | None = None,
+    start: ModelSource | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    precision: str = "auto",
+    progress: bool = False,
+    **settings: Any,
+) -> Model:
+    """Train the class and rotation tasks together. With `out`, a killed run resumes.
+
+    `start` is a trained model to fine-tune to the data's classes. `settings` change the recipe
+    (`epochs`, `lr`, `rotation`, ...) and, from scratch, the network (`size`, `depth`, `norm`, ...).
+
+    >>> model = train("cifar10", "mine.safetensors", recipe="fast", epochs=10)
+    """
+    require_integer("seed", seed, 0)
+    recipe = recipe or ("fast" if start is None else "finetune")
+    if (start is not None) != (recipe == "finetune"):
+        raise InputError("the finetune recipe and a model to start from go together; give both or neither")
+    plan = look_up("recipe", recipe, RECIPES)
+    if plan is PAPER and settings.get("norm") == "batch":
+        plan = PAPER_BATCH_NORM
+    shape_settings = [] if start is not None else [*_RESNET_SETTINGS, "size", "mirror"]
+    require_known(f"the {recipe} recipe", settings, [*_RECIPE_SETTINGS, *shape_settings])
+    if plan is PAPER_IMAGENET:
+        settings.setdefault("size", IMAGENET.size)
+    plan = replace(plan, **{name: settings.pop(name) for name in _RECIPE_SETTINGS if name in settings})
+    backend, pictures, output = Backend.choose(device, precision), open_data(data, "train"), Output(out)
+    labels = pictures.require_labels()
+    classes = pictures.classes or numbered(int(labels.max()) + 1)
+    if len(classes) < 2:
+        raise InputError(f"{pictures.name} has only one class; training needs at least two")
+
+    with torch.inference_mode(False):
+        if start is not None:
+            if plan.rotation == "none":
+                raise InputError("fine-tuning always trains the rotation branch; drop rotation=none")
+            model = load(start)
+            relabel(model, classes, seed)
+            Attachment(model, pictures, backend, seed).run(None, plan, output, progress)
+        else:
+            model = _new_model(pictures, classes, settings, seed)
+            if plan.rotation != "none":
+                model.add_rotation_branch(seed)
+            JointTraining(model, pictures, plan, backend, seed).run(output.checkpoint("train"), progress)
+    model.provenance["train"] = {"recipe": asdict(plan), "images": len(pictures), "seed": seed}
+    output.finish(model)
+    return model
+
+
+def _new_model(pictures: ImageSet, classes: Sequence[str], settings: dict[str, Any], seed: int) -> Model:
+    size, mirror = settings.pop("size", None), settings.pop("mirror", True)
+    size = _natural_size(pictures) if size is None else size
+    require_integer("size", size, 8, 4096)
+    if size <= _LARGEST_CIFAR_SIDE:
+        architecture = {"family": PREACT_RESNET, **asdict(PreActResNet(**settings))}
+        return build_model(architecture, classes, Preprocessing(size, mirror=mirror), seed)
+    require_known(f"the network for {size} px", settings, ["depth", "norm", "split"])
+    chosen = {"depth": 18, "norm": "group", "split": 3} | settings
+    require_choice("norm", chosen["norm"], ("group", "batch"))
+    architecture = {
+        "family": "torchvision",
+        "name": f"resnet{chosen['depth']}",
+        "norm": chosen["norm"],
+        "split": f"layer{chosen['split']}",
+    }
+    preprocessing = replace(IMAGENET, size=size, resize=size * 8 // 7, mirror=mirror)
+    return build_model(architecture, classes, preprocessing, seed)
+
+
+def _natural_size(pictures: ImageSet) -> int:
+    """The pictures' typical short side, up to ImageNet's 224."""
+    spaced = range(0, len(pictures), max(len(pictures) // 16, 1))
+    sides = sorted(
+        min(image.shape[:2]) for _, part in pictures.read(spaced, lambda x: x, 2) for image in part
+    )
+    if not sides:
+        raise InputError(f"the images in {pictures.name} cannot be read")
+    return min(max(sides[len(sides) // 2], 8), IMAGENET.size)
