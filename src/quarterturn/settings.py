@@ -1,11 +1,12 @@
 """Checking and overriding the fields of frozen descriptions: methods, recipes, architectures."""
 
-import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from quarterturn.errors import InputError
+
+_FLOAT32_LIMIT = 3e38
 
 
 def require_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
@@ -17,8 +18,8 @@ def require_integer(name: str, value: Any, least: int, most: int | None = None) 
 
 def require_rate(name: str, value: Any) -> None:
     number = isinstance(value, Real) and not isinstance(value, bool)
-    if not number or not math.isfinite(value) or value < 0:
-        raise InputError(f"{name} must be a finite number of at least 0, not {value!r}")
+    if not number or not 0 <= value < _FLOAT32_LIMIT:
+        raise InputError(f"{name} must be a finite float32 number of at least 0, not {value!r}")
 
 
 def require_known(owner: str, settings: Mapping[str, Any], known: Iterable[str]) -> None:

@@ -70,13 +70,14 @@ class Adapter:
     def __call__(self, images: Images) -> Tensor:
         """Float32 probabilities (N, classes) for the stream's next pictures."""
         with self._turn, torch.inference_mode(False):
-            weights = self._learner.weights.clone() if self.method.stateful else None
+            # Copied on a worker: PyTorch's own threads would go on spinning and slow the first step.
+            weights = self._run(torch.clone, [self._learner.weights])[0] if self.method.stateful else None
             counts = self.seen, self.discarded
             try:
                 answers = [self._answer(chunk) for chunk in self._chunks(images)]
                 if self.discarded > counts[1]:
                     warnings.warn("an update diverged and was undone; lower lr", stacklevel=2)
-                return torch.cat([torch.empty(0, len(self.classes)), *answers]).float().softmax(1)
+                return torch.cat([torch.empty(0, len(self.classes)), *answers]).float()
             except BaseException:
                 self.seen, self.discarded = counts
                 if weights is not None:
@@ -154,12 +155,10 @@ class Adapter:
             results = [self._run(self._next, [pair])[0] for pair in enumerate(images, self.seen)]
         self.seen += len(images)
         self.discarded += sum(not sound for _, sound in results)
-        return torch.cat([logits for logits, _ in results])
+        return torch.cat([answer for answer, _ in results])
 
-    def _run(
-        self, function: Callable[[Any], tuple[Tensor, bool]], items: Sequence[Any]
-    ) -> list[tuple[Tensor, bool]]:
-        return spread(function, items) if self._learner.on_workers else list(map(function, items))
+    def _run(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return self.backend.map(function, items, self._source.preprocessing.size)
 
     def _next(self, numbered: tuple[int, np.ndarray]) -> tuple[Tensor, bool]:
         position, image = numbered
@@ -179,9 +178,9 @@ class Adapter:
     def _unadapted(self, images: list[np.ndarray]) -> Tensor:
         learner = self._learner
         if self.backend.device.type != "cpu" or (len(images) < core_count() and not learner.on_workers):
-            return learner.logits(images)
+            return learner.predict(images)
         pixels = _PASS_PIXELS["small" if learner.on_workers else "large"]
         size = max(min(pixels // images[0][..., 0].size, -(-len(images) // core_count())), 1)
         return torch.cat(
-            spread(learner.logits, [images[at : at + size] for at in range(0, len(images), size)])
+            spread(learner.predict, [images[at : at + size] for at in range(0, len(images), size)])
         )

@@ -41,15 +41,16 @@ class Learner:
             for parameter, gradient in zip(self.moving, gradients, strict=True):
                 parameter.sub_(gradient, alpha=rate)
 
-    def logits(self, images: Sequence[np.ndarray]) -> Tensor:
+    def predict(self, images: Sequence[np.ndarray]) -> Tensor:
+        """Class probabilities, on the CPU."""
         with self.backend.predicting():
             inputs = self.network.preprocessing.normalise(np.stack(images), self.backend.device)
-            return self.network(inputs).cpu()
+            return self.network(inputs).softmax(1).cpu()
 
     def adapt(self, image: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, bool]:
-        """Learn from one picture, then give its logits and whether the update was sound.
+        """Learn from one picture, then give its probabilities and whether the update was sound.
 
-        An update that leaves a weight or a logit non-finite is undone.
+        An update that leaves a weight or a probability non-finite is undone.
         """
         before = self.weights.clone()
         sound = False
@@ -57,9 +58,9 @@ class Learner:
             for _ in range(self.method.steps):
                 views, targets = self.method.objective.draw(self.network, image, rng)
                 self.descend(self.gradients(views, targets), self.rate)
-            logits = self.logits([image])
-            sound = bool(self.weights.sum().isfinite()) and bool(logits.isfinite().all())
+            answer = self.predict([image])
+            sound = bool(self.weights.sum().isfinite()) and bool(answer.isfinite().all())
         finally:
             if self.method.episodic or not sound:
                 self.weights.copy_(before)
-        return (logits if sound else self.logits([image])), sound
+        return (answer if sound else self.predict([image])), sound

@@ -32,11 +32,12 @@ def read_image(path: PathLike) -> np.ndarray:
     """
     try:
         with Path(path).open("rb") as file:
-            with _without_pillow_limit():
+            with _without_pillow_limit() as pillow_limit:
                 picture = Image.open(file, formats=_FORMATS)
-                pillow_objects = picture.width * picture.height > 80_000_000
             require_within_limit(picture.width, picture.height)
-            with _without_pillow_limit() if pillow_objects else nullcontext():
+            # Some decoders check Pillow's limit again. Large pictures thereby also take turns.
+            large = picture.width * picture.height > (pillow_limit or MAX_PIXELS)
+            with _without_pillow_limit() if large else nullcontext():
                 return as_shown(picture)
     except Image.UnidentifiedImageError:
         empty = Path(path).stat().st_size == 0
@@ -52,12 +53,12 @@ def require_within_limit(width: int, height: int) -> None:
 
 
 @contextmanager
-def _without_pillow_limit() -> Iterator[None]:
+def _without_pillow_limit() -> Iterator[int | None]:
     """Pillow's own limit refuses a 200-megapixel phone photo, and can only be set globally."""
     with _pillow_limit:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
-            yield
+            yield limit
         finally:
             Image.MAX_IMAGE_PIXELS = limit
 

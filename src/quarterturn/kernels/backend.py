@@ -1,7 +1,7 @@
 """Where and how precisely a network runs, and the speed that is applied to it from outside."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +14,8 @@ from quarterturn.errors import InputError, require_choice
 from quarterturn.kernels.workers import spread
 
 Network = TypeVar("Network", bound=nn.Module)
+T = TypeVar("T")
+R = TypeVar("R")
 Loss = Callable[[], Tensor]
 
 PRECISIONS = ("auto", "bfloat16", "float32")
@@ -36,6 +38,10 @@ class Backend:
 
     def prefers_workers(self, side: int) -> bool:
         return self.device.type == "cpu" and side <= _SMALL_SIDE
+
+    def map(self, function: Callable[[T], R], items: Iterable[T], side: int) -> list[R]:
+        """Run work on pictures of that side wherever it is fastest."""
+        return spread(function, items) if self.prefers_workers(side) else list(map(function, items))
 
     def prepare(self, network: Network) -> Network:
         """A private, faster float32 copy on the device, with the same parameter names."""

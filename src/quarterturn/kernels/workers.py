@@ -7,7 +7,7 @@ are shared instead. Convolutions and our kernels release the GIL, which lets thr
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from functools import cache
 from typing import TypeVar
 
@@ -54,21 +54,20 @@ def spread(function: Callable[[T], R], items: Iterable[T], failed: threading.Eve
         pool = _pool(core_count(), os.getpid())
     work = list(items)
     nested = hasattr(_this_thread, "cores")
-    own = work[:1] if nested else []
-    futures = [(item, pool.submit(function, item)) for item in work[len(own) :]]
+    futures: dict[int, Future[R]] = {}
     try:
-        results = [function(item) for item in own]
-        taken_back = {
+        for index in range(nested, len(work)):
+            futures[index] = pool.submit(function, work[index])
+        results = {
             index: function(item)
-            for index, (item, future) in enumerate(futures)
-            if nested and future.cancel()
+            for index, item in enumerate(work)
+            if nested and (index == 0 or futures[index].cancel())
         }
-        return results + [
-            taken_back[index] if index in taken_back else future.result()
-            for index, (_, future) in enumerate(futures)
-        ]
+        others = {future: index for index, future in futures.items() if index not in results}
+        results |= {others[future]: future.result() for future in as_completed(others)}
+        return [results[index] for index in range(len(work))]
     except BaseException:
         if failed is not None:
             failed.set()
-        wait([future for _, future in futures if not future.cancel()])
+        wait([future for future in futures.values() if not future.cancel()])
         raise

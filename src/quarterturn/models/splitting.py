@@ -28,8 +28,9 @@ class _OneInput(nn.Module):
 class _StageTracer(fx.Tracer):
     """Looks only inside containers, the bulk of the network, and whatever holds the named split."""
 
-    def __init__(self, weights: int, split: str | None) -> None:
+    def __init__(self, weights: int, split: str | None, probe: Tensor) -> None:
         super().__init__()
+        self.probe, self.evaluating = probe, False
         self.weights, self.split = weights, f"{_ROOT}.{split}"
         self.outputs: list[tuple[str, fx.Node]] = []
 
@@ -42,10 +43,38 @@ class _StageTracer(fx.Tracer):
         return not (has_stages and _weight_count(m) > 0.75 * self.weights)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.evaluating:
+            return forward(*args, **kwargs)
         result = super().call_module(m, forward, args, kwargs)
         if isinstance(result, fx.Proxy) and (name := self.path_of_module(m)) != _ROOT:
             self.outputs.append((name.removeprefix(f"{_ROOT}."), result.node))
         return result
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        return attr_val if self.evaluating else super().getattr(attr, attr_val, parameter_proxy_cache)
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """A test of sizes has one answer, since the input's size is fixed. A test of values does not."""
+        self.evaluating = True
+        try:
+            value = _values(self.root, self.graph, self.probe)[obj.node]
+        finally:
+            self.evaluating = False
+        if isinstance(value, Tensor) or _reads_values(obj.node):
+            return super().to_bool(obj)
+        return bool(value)
+
+
+def _reads_values(node: fx.Node) -> bool:
+    """Whether a number came out of a tensor's contents, and not only its shape."""
+    return any(earlier.target in ("item", "tolist") for earlier in node.graph.nodes)
+
+
+def _values(root: nn.Module, graph: fx.Graph, inputs: Tensor) -> dict[fx.Node, Any]:
+    run = fx.Interpreter(root, garbage_collect_values=False, graph=graph)
+    with torch.no_grad():
+        run.run(inputs.clone())
+    return run.env
 
 
 def split_network(network: nn.Module, size: int, split: str | None) -> tuple[nn.Module, nn.Module, str, int]:
@@ -56,25 +85,22 @@ def split_network(network: nn.Module, size: int, split: str | None) -> tuple[nn.
     root = _OneInput(network).eval()
     probe = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     expected = _logits(root, probe)
-    tracer = _StageTracer(_weight_count(network), split)
+    tracer = _StageTracer(_weight_count(network), split, probe[:1])
     try:
         graph = tracer.trace(root)
-        run = fx.Interpreter(root, garbage_collect_values=False, graph=graph)
-        with torch.no_grad():
-            traced = run.run(probe.clone())
+        nodes, values = list(graph.nodes), _values(root, graph, probe)
     except Exception as error:  # tracing runs the user's own code
         raise InputError(
             f"cannot split {type(network).__name__}, because torch.fx cannot trace it ({error}); "
             "pass it as an nn.Sequential of its stages"
         ) from error
-    if not torch.allclose(traced, expected, rtol=1e-3, atol=1e-4):
+    if not torch.allclose(values[nodes[-1]], expected, rtol=1e-3, atol=1e-4):
         raise InputError(f"{type(network).__name__} gives other outputs each time, even in eval mode")
 
-    nodes = list(graph.nodes)
-    cuts = _cuts(root, nodes, tracer.outputs, run.env)
+    cuts = _cuts(root, nodes, tracer.outputs, values)
     if not cuts:
         raise InputError(f"{type(network).__name__} has no module after which it can be split")
-    split = split or _last_stage(root, nodes, cuts, run.env)
+    split = split or _last_stage(root, nodes, cuts, values)
     if split not in cuts:
         raise InputError(f"cannot split after {split!r}; choose from {', '.join(cuts)}")
     at = nodes.index(cuts[split])

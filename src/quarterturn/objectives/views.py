@@ -72,7 +72,9 @@ def _resized_crops(
     views = np.empty((len(owners), side, side, 3), np.uint8)
     for view, owner, flip, turn in zip(views, owners, flips, turns, strict=True):
         picture = pictures[owner]
-        crop = picture.resize((side, side), Image.Resampling.BILINEAR, _random_box(picture.width, picture.height, rng))
+        crop = picture.resize(
+            (side, side), Image.Resampling.BILINEAR, _random_box(picture.width, picture.height, rng)
+        )
         if flip:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         view[:] = crop.rotate(90 * int(turn))

@@ -1,6 +1,7 @@
 """Fitting a rotation branch to a trained classifier, and measuring what adaptation needs."""
 
 import math
+import operator
 from dataclasses import asdict
 
 import numpy as np
@@ -80,13 +81,18 @@ class Attachment:
     def _measure(self, with_rate: bool) -> None:
         model, backend = self.model, self.backend
         held_out = self._sample(self.held_out, self._affordable(4, 50, 500))
-        model.rotation_check = check_rotation(
-            model, held_out, np.stack(self._sample(self.fitting, 200)), backend
-        )
-        if with_rate:
-            model.lr = measure_rate(
-                model, held_out[: self._affordable(12, 3 * STRETCH, 16 * STRETCH)], backend, self.seed
-            )
-        count = min(self._affordable(1, 200, 5000), len(self.fitting))
-        batches = self.fitting.read(range(count), model.preprocessing.fit, 16)
-        model.statistics = source_statistics(model, (np.stack(images) for _, images in batches), backend)
+
+        def rotation() -> None:
+            sample = np.stack(self._sample(self.fitting, 200))
+            model.rotation_check = check_rotation(model, held_out, sample, backend)
+
+        def rate() -> None:
+            count = self._affordable(12, 3 * STRETCH, 16 * STRETCH)
+            model.lr = measure_rate(model, held_out[:count], backend, self.seed)
+
+        def statistics() -> None:
+            count = min(self._affordable(1, 200, 5000), len(self.fitting))
+            batches = self.fitting.read(range(count), model.preprocessing.fit, 16)
+            model.statistics = source_statistics(model, (np.stack(part) for _, part in batches), backend)
+
+        backend.map(operator.call, [statistics, rotation, *[rate] * with_rate], model.preprocessing.size)

@@ -18,7 +18,7 @@ from quarterturn.models.model import Model
 
 STRETCH = 16
 # The mean KL divergence, in nats, that a stretch of 4-view steps may cause on other source pictures.
-_ALLOWED_DRIFT = 0.005
+_ALLOWED_DRIFT = 3e-4
 _SEARCH_STEPS = 4
 _RANGE = (1e-8, 1e-1)
 
@@ -38,10 +38,10 @@ def measure_rate(model: Model, images: Sequence[np.ndarray], backend: Backend, s
         for image in stream:
             gradients = learner.gradients(*learner.method.objective.draw(model, image, rng))
             total = [a + b for a, b in zip(total, gradients, strict=True)]
-        before, rate = learner.logits(probes), rates[-1]
+        before, rate = learner.predict(probes), rates[-1]
         for _ in range(_SEARCH_STEPS):
             learner.descend(total, rate)
-            drift = _divergence(before, learner.logits(probes))
+            drift = _divergence(before, learner.predict(probes))
             learner.weights.copy_(source)
             # Drift grows with the square of the rate.
             change = math.sqrt(_ALLOWED_DRIFT / max(drift, 1e-12)) if math.isfinite(drift) else 0
@@ -53,4 +53,4 @@ def measure_rate(model: Model, images: Sequence[np.ndarray], backend: Backend, s
 
 
 def _divergence(before: Tensor, after: Tensor) -> float:
-    return float((before.softmax(1) * (before.log_softmax(1) - after.log_softmax(1))).sum(1).mean())
+    return float((before.xlogy(before) - before.xlogy(after.clamp(min=1e-30))).sum(1).mean())

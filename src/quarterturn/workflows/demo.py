@@ -7,7 +7,7 @@ from quarterturn.data.characters import render_characters
 from quarterturn.workflows.bench import bench
 from quarterturn.workflows.train import train
 
-_SHIFTS = ("clean", "gaussian_noise", "impulse_noise", "fog", "pixelate")
+_SHIFTS = ("clean", "gaussian_noise", "impulse_noise", "fog")
 
 
 def demo(out: Path, seed: int = 0, images: int = 6000, progress: bool = False) -> dict[str, Any]:

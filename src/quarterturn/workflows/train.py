@@ -15,13 +15,13 @@ from quarterturn.models.building import PREACT_RESNET, build_model, numbered
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.models.preprocessing import IMAGENET, Preprocessing
-from quarterturn.models.relabelling import relabel
 from quarterturn.models.resnet import PreActResNet
 from quarterturn.settings import require_integer, require_known
 from quarterturn.train.attaching import Attachment
 from quarterturn.train.checkpoint import Output
 from quarterturn.train.joint import JointTraining
 from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, RECIPES, Recipe
+from quarterturn.train.relabelling import relabel
 
 _RECIPE_SETTINGS = [field.name for field in fields(Recipe)]
 _RESNET_SETTINGS = [field.name for field in fields(PreActResNet)]
@@ -68,10 +68,10 @@ def train(
 
     with torch.inference_mode(False):
         if start is not None:
-            if plan.rotation == "none":
-                raise InputError("fine-tuning always trains the rotation branch; drop rotation=none")
+            if plan.rotation == "none" or plan.optimizer == "muon":
+                raise InputError("fine-tuning needs the rotation task, and optimizer adam or sgd")
             model = load(start)
-            relabel(model, classes, seed)
+            relabel(model, classes, pictures, backend)
             Attachment(model, pictures, backend, seed).run(None, plan, output, progress)
         else:
             model = _new_model(pictures, classes, settings, seed)
