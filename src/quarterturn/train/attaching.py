@@ -19,8 +19,8 @@ from quarterturn.train.rotation_check import check_rotation
 from quarterturn.train.source_statistics import source_statistics
 
 FEWEST_IMAGES = 16
-# Operations for fitting the branch, and for each measurement: 2 minutes and 10 s on 2 cores.
-_FITTING_FLOPS = 4e13
+# Operations for fitting the branch: on 2 cores, about 90 s for small pictures and 4 minutes for large.
+_FITTING_FLOPS = {SMALL_BRANCH: 4e13, LARGE_BRANCH: 1.2e14}
 _MEASURING_FLOPS = 2e12
 _MOST_EPOCHS = 40
 
@@ -63,7 +63,7 @@ class Attachment:
         }
 
     def _affordable_steps(self, recipe: Recipe) -> int:
-        steps = _FITTING_FLOPS / ((self.trunk_flops + 3 * self.branch_flops) * recipe.batch_size)
+        steps = _FITTING_FLOPS[recipe] / ((self.trunk_flops + 3 * self.branch_flops) * recipe.batch_size)
         return int(
             np.clip(steps, 50, max(_MOST_EPOCHS * math.ceil(len(self.fitting) / recipe.batch_size), 50))
         )
