@@ -76,18 +76,24 @@ def test_distinct_streams_share_no_picture_and_nothing_is_shortened(model, unsee
         qt.bench(model, unseen, "none", limit=121)
 
 
-def test_the_imagenet_c_layout_is_labelled_released_and_gives_mce(cli, model_file, class_folders, tmp_path):
+def test_the_imagenet_c_layout_gives_mce_unless_we_generated_it(cli, model_file, class_folders, tmp_path):
     levels = ["--severities", "1,2,3,4,5"]
     only = class_folders.parent / "one"
     only.mkdir()
     (class_folders / "Y").rename(only / "Y")
     assert cli("corrupt", only, "--shifts", "all", *levels, "--out", tmp_path / "c")[0] == 0
+    ours = qt.bench(model_file, tmp_path / "c", "none", shifts="fog")
+    assert ours["cells"][0]["kind"] == "generated"
+    (tmp_path / "c/.generated-by-quarterturn").unlink()
     status, output, _ = cli(
         "bench", model_file, tmp_path / "c", "--methods", "none", *levels, "--out", tmp_path / "r"
     )
     results = json.loads((tmp_path / "r/results.json").read_text())
     assert status == 0 and len(results["cells"]) == 75 and "mCE of none" in output
     assert {cell["kind"] for cell in results["cells"]} == {"released"}
+    assert ours["cells"][0] | {"kind": "released", "seconds": 0} == qt.bench(
+        model_file, tmp_path / "c", "none", shifts="fog"
+    )["cells"][0] | {"seconds": 0}
     status, _, errors = cli("bench", model_file, tmp_path / "c", "--shifts", "clean", "--out", tmp_path / "r")
     assert status == 2 and "holds no clean images" in errors
 

@@ -117,11 +117,16 @@ def test_video_is_shown_as_its_metadata_says(unseen, tmp_path, turns, mirrored):
     assert np.abs(decoded - shown.astype(int)).mean() < 4
 
 
-def test_a_video_that_was_cut_short_is_named(cli, model_file, unseen, tmp_path):
-    write_video(tmp_path / "clip.mp4", unseen.images[:30], movflags="faststart")
-    (tmp_path / "cut.mp4").write_bytes((tmp_path / "clip.mp4").read_bytes()[:-4000])
-    status, output, errors = cli("predict", model_file, tmp_path / "cut.mp4", "--method", "none", *JSONL)
-    assert status == 3 and "cut.mp4" in errors and 0 < len(rows(output)) < 30
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
+def test_a_video_that_was_cut_short_is_named(cli, model_file, unseen, tmp_path, suffix):
+    clip = tmp_path / f"clip.{suffix}"
+    write_video(clip, unseen.images[:100], movflags="faststart")
+    command = ("predict", model_file, clip, "--method", "none", *JSONL)
+    status, output, _ = cli(*command)
+    assert (status, len(rows(output))) == (0, 100)
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
+    status, output, errors = cli(*command)
+    assert status == 3 and clip.name in errors and 0 < len(rows(output)) < 100
 
 
 def test_a_url_is_played_without_showing_its_password(cli, model_file, unseen, tmp_path):

@@ -189,3 +189,28 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
         file.write(b"new")
         raise OSError(28, "No space left on device")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("label", ["猫", "µm°"])
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, label):
+    (tmp_path / "labels.csv").write_bytes("".join(f"{n}.jpg,{label}\n" for n in range(200)).encode())
+    assert open_data(tmp_path / "labels.csv", "test").classes == (label,)
+
+
+def test_a_table_loses_no_row_and_invents_no_label(tmp_path):
+    (tmp_path / "odd.csv").write_text("path,label\nIMG_1,a\n2.jpg,b\n")
+    (tmp_path / "ids.csv").write_text("id,path\n7,1.jpg\n")
+    assert len(open_data(tmp_path / "odd.csv", "test")) == 2
+    assert open_data(tmp_path / "ids.csv", "test").labels is None
+
+
+def test_integer_labels_match_classes_that_are_named_by_numbers():
+    data = qt.ImageSet("digits", IMAGES, np.array([2, 10, 1, 2]))
+    assert data.for_classes(["01", "10", "2"]).labels.tolist() == [2, 1, 0, 2]
+
+
+def test_split_folders_are_not_classes(tmp_path):
+    for file in ("Training/a/1.png", "Test/b/1.png"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    assert [open_data(tmp_path, split).classes for split in ("train", "test")] == [("a",), ("b",)]

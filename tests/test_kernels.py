@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -123,3 +124,19 @@ def test_a_failure_stops_long_items_even_when_they_come_first():
     with pytest.raises(KeyError):
         spread(work, range(2), failed)
     assert not running
+
+
+def test_nested_work_is_not_kept_alive_while_every_worker_is_busy():
+    cores = torch.get_num_threads()
+    everyone = threading.Barrier(cores)
+
+    def long_item(_):
+        everyone.wait()
+        views = [np.zeros(1), np.zeros(1)]
+        spread(len, views)
+        kept = weakref.ref(views.pop())
+        freed = kept() is None
+        everyone.wait()
+        return freed
+
+    assert all(spread(long_item, range(cores)))

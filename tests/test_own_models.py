@@ -28,8 +28,9 @@ class Own(nn.Module):
         self.out = nn.Linear(16, 3)
 
     def forward(self, x):
+        assert x.shape[1] == 3
         x = F.relu(self.norm(self.first(x)))
-        x = self.third(x + self.second(x)).relu().mean((2, 3))
+        x = F.adaptive_avg_pool2d(self.third(x + self.second(x)).relu(), 1).squeeze()
         return self.out(F.dropout(x, 0.5, self.training))
 
 
@@ -107,6 +108,7 @@ def test_an_own_network_attaches_saves_and_reloads(unseen, tmp_path):
     expected = network.eval()((torch.from_numpy(unseen.images[:3]).permute(0, 3, 1, 2) / 255 - 0.4) / 0.2)
     assert_close(qt.Adapter(opened, "none")(unseen.images[:3]), expected.softmax(1))
     assert opened.digest() == model.digest()
+    assert qt.Adapter(opened, views=1)(unseen.images[0]).shape == (1, 3)
 
 
 @pytest.mark.parametrize(
@@ -121,3 +123,10 @@ def test_an_own_network_attaches_saves_and_reloads(unseen, tmp_path):
 def test_an_unusable_network_is_refused_with_the_cause(network, options, cause):
     with pytest.raises(qt.InputError, match=cause):
         qt.load(network, **{"preprocessing": qt.Preprocessing(), **options})
+
+
+def test_a_group_norm_over_plain_features_works(unseen):
+    network = nn.Sequential(Own(), nn.Linear(3, 8), nn.GroupNorm(2, 8), nn.ReLU(), nn.Linear(8, 5))
+    model = qt.load(network, preprocessing=qt.Preprocessing())
+    expected = model(model.preprocessing.normalise(unseen.images[:40])).softmax(1)
+    assert_close(qt.Adapter(model, "none")(unseen.images[:40]), expected)

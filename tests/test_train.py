@@ -53,11 +53,11 @@ def test_a_killed_run_resumes_to_the_same_weights(few, tmp_path, monkeypatch, op
     options |= {"depth": 8, "epochs": 2, "batch_size": 20}
     whole, step, taken = qt.train(few, **options), joint.JointTraining.step, []
 
-    def dies_once(self, number):
+    def dies_once(self, number, losses):
         taken.append(number)
         if taken == [0, 1, 2, 3, 4]:
             raise KeyboardInterrupt
-        return step(self, number)
+        return step(self, number, losses)
 
     monkeypatch.setattr(joint, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(joint.JointTraining, "step", dies_once)

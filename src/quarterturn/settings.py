@@ -16,6 +16,10 @@ def require_integer(name: str, value: Any, least: int, most: int | None = None) 
         raise InputError(f"{name} must be a whole number {span}, not {value!r}")
 
 
+def require_seed(seed: Any) -> None:
+    require_integer("seed", seed, 0, 2**64 - 1)
+
+
 def require_rate(name: str, value: Any) -> None:
     number = isinstance(value, Real) and not isinstance(value, bool)
     if not number or not 0 <= value < _FLOAT32_LIMIT:

@@ -22,7 +22,7 @@ from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import TensorFile
-from quarterturn.settings import require_integer
+from quarterturn.settings import require_seed
 
 STATE_FILE = TensorFile("adapter state", version=1)
 # Pictures taken from the caller's iterable at a time, which bounds memory.
@@ -51,7 +51,7 @@ class Adapter:
         device: str | torch.device = "cpu",
         **settings: Any,
     ) -> None:
-        require_integer("seed", seed, 0)
+        require_seed(seed)
         self.method, self.seed = find_method(method, settings), seed
         self.backend = Backend.choose(device, precision)
         self._source = load(model)

@@ -19,6 +19,8 @@ def map_array(path: Path) -> np.ndarray:
 
 def map_images(path: Path) -> np.ndarray:
     array = map_array(path)
+    if array.ndim == 2:  # one grey picture, or many flattened ones
+        raise UnreadableInput(f"{path}: its shape is {array.shape}; save pictures as (N, H, W, 3)")
     try:
         return as_batch(array)
     except InputError as error:

@@ -8,10 +8,10 @@ from quarterturn.data import cifar
 from quarterturn.data.arrays import read_arrays
 from quarterturn.data.atomic import PathLike
 from quarterturn.data.downloads import Download, data_root
-from quarterturn.data.folders import read_folder
+from quarterturn.data.folders import read_folder, visible_names
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.label_table import TABLE_SUFFIXES, read_label_table
-from quarterturn.data.released import Released, find_cifar_c, find_imagenet_c
+from quarterturn.data.released import GENERATED_MARK, Released, find_cifar_c, find_imagenet_c
 from quarterturn.errors import InputError
 
 Data = PathLike | ImageSet
@@ -50,20 +50,21 @@ _CIFAR_10_1_LABELS = Download(
     f"{_CIFAR_10_1}/cifar10.1_v6_labels.npy?raw=true",
     "sha256:ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
 )
-_SPLIT_FOLDERS = {"train": ("train",), "test": ("test", "val", "valid", "validation")}
+_SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Clean test pictures, released corrupted ones, or both."""
+    """Clean test pictures, files of corrupted ones, or both. `kind` says who made those files."""
 
     name: str
     clean: ImageSet | None
     released: Released = field(default_factory=dict)
     is_imagenet_c: bool = False
+    kind: str = "released"
 
 
-def open_data(data: Data, split: str) -> ImageSet:
+def open_data(data: Data, split: str, labelled: bool = True) -> ImageSet:
     """`split` is "train" or "test"; it matters only for data that has both."""
     if isinstance(data, ImageSet):
         return data
@@ -75,7 +76,7 @@ def open_data(data: Data, split: str) -> ImageSet:
     if not path.exists():
         raise InputError(f"no data at {path}; give a path, or one of {', '.join(DOWNLOADS)}")
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_label_table(path)
+        return read_label_table(path, labelled)
     if path.suffix.lower() == ".npy":
         return read_arrays(path)
     raise InputError(f"{path} is not a data set; give a folder, a CSV of path and label, or a .npy file")
@@ -93,7 +94,8 @@ def open_benchmark(data: Data) -> Benchmark:
         if released := find_cifar_c(path, None):
             return Benchmark(name, None, released)
         if released := find_imagenet_c(path):
-            return Benchmark(name, None, released, is_imagenet_c=True)
+            ours = (path / GENERATED_MARK).exists()
+            return Benchmark(name, None, released, not ours, "generated" if ours else "released")
     return Benchmark(name, open_data(data, "test"))
 
 
@@ -113,8 +115,9 @@ def _open_folder(folder: Path, split: str) -> ImageSet:
         for place in (folder, folder / layout.folder):
             if (place / layout.names).is_file() and (place / layout.test).is_file():
                 return layout.read(place, split)
+    present = {name.casefold(): folder / name for name in visible_names(folder) if (folder / name).is_dir()}
     parts = {
-        key: next((folder / name for name in names if (folder / name).is_dir()), None)
+        key: next((present[name] for name in names if name in present), None)
         for key, names in _SPLIT_FOLDERS.items()
     }
     # A lone `train` is the class of that name.

@@ -60,6 +60,7 @@ def read_folder(folder: Path) -> ImageSet:
     if not paths:
         raise InputError(f"{folder} holds no images")
     places = [path.relative_to(folder).parts for path in paths]
-    if any(len(place) == 1 for place in places):
-        return ImageSet(str(folder), paths)
+    if loose := [place[0] for place in places if len(place) == 1]:
+        stray = f" ({loose[0]} is in no subfolder)" if len(loose) < len(places) else ""
+        return ImageSet(f"{folder}{stray}", paths)
     return ImageSet.from_names(str(folder), paths, [place[0] for place in places])

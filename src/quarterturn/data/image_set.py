@@ -59,8 +59,8 @@ class ImageSet:
     def require_labels(self) -> np.ndarray:
         if self.labels is None:
             raise InputError(
-                f"{self.name} has no labels; use one folder per class, a CSV of path and label, "
-                "or NAME.npy with NAME_labels.npy beside it"
+                f"{self.name} has no labels; put every image in its class's subfolder, or use a CSV of "
+                "path and label, or NAME.npy with NAME_labels.npy beside it"
             )
         return self.labels
 
@@ -73,6 +73,10 @@ class ImageSet:
         labels = self.require_labels()
         if self.classes is not None:
             labels = match_names(self.name, self.classes, classes, descriptions)[labels]
+        elif all(name.isdecimal() for name in classes):  # the classes' names are themselves numbers
+            numbers, labels = np.unique(labels, return_inverse=True)
+            names = [str(int(name)) for name in classes]
+            labels = match_names(self.name, list(map(str, numbers)), names)[labels]
         elif labels.max() >= len(classes):
             raise InputError(
                 f"{self.name} has the label {labels.max()}, but the model has {len(classes)} classes"
@@ -114,9 +118,9 @@ class ImageSet:
         """SHA-256 of the labels and pixels; files count by name, size and modification time."""
         content = hashlib.sha256()
         for item in self.images:
-            if isinstance(item, Path):
-                stat = item.stat() if item.exists() else None
-                content.update(ascii((item.name, stat and (stat.st_size, stat.st_mtime_ns))).encode())
+            if isinstance(item, str | Path):
+                stat = Path(item).stat() if Path(item).exists() else None
+                content.update(ascii((Path(item).name, stat and (stat.st_size, stat.st_mtime_ns))).encode())
             else:
                 content.update(np.asarray(item).tobytes())
         if self.labels is not None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -18,9 +19,11 @@ _ENDINGS = tuple(PICTURE_SUFFIXES)
 Rows = list[tuple[int, dict[int, str]]]
 
 
-def read_label_table(path: Path) -> ImageSet:
+def read_label_table(path: Path, labelled: bool = True) -> ImageSet:
     """Paths count from the table's folder. A table of paths alone is an unlabelled set."""
-    text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    readings = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
+    # Nearly any bytes are valid Windows-1252, so that reading comes last.
+    text = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if text is None:
         raise InputError(f"{path} is not text; save it as CSV (UTF-8)")
     try:
@@ -31,9 +34,11 @@ def read_label_table(path: Path) -> ImageSet:
         raise InputError(f"{path} names no image files; it needs a column of paths such as cats/1.jpg")
     path_column = columns.most_common(1)[0][0]
     start = next(at for at, (_, cells) in enumerate(rows) if _is_path(cells.get(path_column, "")))
+    # Rows under a recognised heading are data, whatever their file names end in.
+    start = next((at + 1 for at in range(start) if _has_label_heading(rows[at][1])), start)
     heading = rows[start - 1][1] if start else {}
     body = [(line, cells) for line, cells in rows[start:] if cells != heading]
-    label_column = _label_column(path, heading, body, path_column)
+    label_column = _label_column(path, heading, body, path_column) if labelled else None
     for line, cells in body:
         if path_column not in cells or (label_column is not None and label_column not in cells):
             raise InputError(f"{path}, line {line}: a path or a label is missing; fill in or delete the row")
@@ -64,9 +69,14 @@ def _tidiness(rows: Rows) -> tuple[int, bool]:
     return len(with_paths), all(len(cells) > 1 for cells in with_paths)
 
 
+def _has_label_heading(cells: dict[int, str]) -> bool:
+    return len(cells) > 1 and any(cell.casefold() in _LABEL_HEADINGS for cell in cells.values())
+
+
 def _label_column(path: Path, heading: dict[int, str], body: Rows, path_column: int) -> int | None:
     named = [at for at, cell in heading.items() if cell.casefold() in _LABEL_HEADINGS]
-    candidates = named or list({at for _, cells in body for at in cells} - {path_column})
+    counters = [at for at, cell in heading.items() if cell.casefold() in ("id", "index", "#")]
+    candidates = named or list({at for _, cells in body for at in cells} - {path_column, *counters})
     if len(candidates) > 1:
         raise InputError(f"{path}: several columns could hold the labels; head just one of them 'label'")
     return candidates[0] if candidates else None

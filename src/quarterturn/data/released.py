@@ -9,6 +9,8 @@ from quarterturn.data.folders import read_folder, visible_names
 from quarterturn.data.image_set import ImageSet
 from quarterturn.errors import InputError
 
+# The file that tells our own corrupted copies from a released benchmark.
+GENERATED_MARK = ".generated-by-quarterturn"
 SEVERITIES = (1, 2, 3, 4, 5)
 # By (corruption, severity); a set is opened only when it is needed.
 Released = dict[tuple[str, int], Callable[[], ImageSet]]

@@ -46,6 +46,9 @@ def read_stream(
         except UnreadableInput as error:
             _skip(error)
             return None
+        except InputError as error:
+            _skip(UnreadableInput(f"{source}: {error}"))
+            return None
         return Picture(source, frame, prepare(image))
 
     def jobs() -> Iterator[Callable[[], Picture | None]]:
@@ -82,7 +85,7 @@ def _entries(source: str, every: int) -> Iterator[_Entry]:
             for row in range(len(map_images(path))):
                 yield source, row, map_images(path)[row].copy()
         elif suffix in TABLE_SUFFIXES:
-            yield from ((str(file), None, file) for file in read_label_table(path).images)
+            yield from ((str(file), None, file) for file in read_label_table(path, labelled=False).images)
         else:
             yield source, None, path
     except UnreadableInput as error:

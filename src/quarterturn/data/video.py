@@ -14,6 +14,7 @@ VIDEO_SUFFIXES = frozenset({
     ".ts", ".mts", ".wmv", ".flv", ".3gp", ".mjpeg",
 })  # fmt: skip
 _TIMEOUT_SECONDS = 20
+_SLACK_SECONDS = 0.5
 
 
 def is_url(source: str) -> bool:
@@ -40,19 +41,28 @@ def read_frames(source: str, every: int = 1) -> Iterator[tuple[int, np.ndarray]]
                 raise UnreadableInput("it has no video track")
             stream = container.streams.video[0]
             require_within_limit(stream.width, stream.height)
-            number = packets = 0
-            for packet in container.demux(stream):
-                packets += packet.size > 0
-                for frame in packet.decode():
-                    if number % every == 0:
-                        yield number, _as_shown(frame, stream.sample_aspect_ratio or 1)
-                    number += 1
-            # AVI counts dropped frames too, so only MP4's count can be trusted.
-            if number == 0 or ("mp4" in container.format.name and packets < stream.frames):
+            number, played = 0, 0.0
+            for number, frame in enumerate(container.decode(stream), 1):
+                if (number - 1) % every == 0:
+                    yield number - 1, _as_shown(frame, stream.sample_aspect_ratio or 1)
+                if frame.pts is not None:
+                    played = (frame.pts - (stream.start_time or 0) + frame.duration) * stream.time_base
+            if number == 0 or played < _declared_seconds(container, stream) - _SLACK_SECONDS:
                 raise UnreadableInput(f"it is cut short after {number:,} frames")
     except (av.FFmpegError, UnreadableInput) as error:
         cause = getattr(error, "strerror", None) or error
         raise UnreadableInput(f"{public_name(source)}: {cause}") from None
+
+
+def _declared_seconds(container: Any, stream: Any) -> float:
+    """How long the header says that the video track is; 0 if it does not say."""
+    if container.format.name == "avi":
+        return stream.frames * stream.time_base
+    if "mp4" in container.format.name:
+        return (stream.duration or 0) * stream.time_base
+    # Matroska has a length for the whole file only, which a sound track may set.
+    alone = "matroska" in container.format.name and len(container.streams) == 1
+    return ((container.duration or 0) - (container.start_time or 0)) / 1e6 if alone else 0
 
 
 def _as_shown(frame: Any, pixel_aspect: float) -> np.ndarray:

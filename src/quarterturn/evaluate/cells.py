@@ -22,7 +22,7 @@ _BATCH = 64
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """`kind` is "clean", "released", or "generated" if `data` is still to be corrupted."""
+    """`kind` is "clean", "released" or "generated". With `corrupts`, `data` is clean and shifted here."""
 
     shift: str
     severity: int
@@ -30,6 +30,7 @@ class Stream:
     kind: str
     data: ImageSet
     indices: np.ndarray
+    corrupts: bool
 
     def describe(self) -> dict[str, Any]:
         return {"shift": self.shift, "severity": self.severity, "seed": self.seed, "kind": self.kind}
@@ -72,7 +73,7 @@ def run_cell(
     parts, seconds = [], 0.0
     for indices, fitted in stream.data.read(stream.indices, model.preprocessing.fit, _BATCH):
         images = np.stack(fitted)
-        if stream.kind == "generated":
+        if stream.corrupts:
             images = corrupt_as_released(fitted, stream.shift, stream.severity, stream.seed, indices)
         for start in range(0, len(images), call_size):
             if cancelled.is_set():

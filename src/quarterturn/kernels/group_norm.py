@@ -55,4 +55,6 @@ class GroupNormReLU(nn.Module):
         self.groups, self.eps = norm.num_groups, norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4:
+            return torch.group_norm(x.float(), self.groups, self.weight, self.bias, self.eps).relu()
         return _GroupNormReLU.apply(x, self.weight, self.bias, self.groups, self.eps)

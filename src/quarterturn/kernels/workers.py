@@ -26,8 +26,8 @@ def core_count() -> int:
 
 
 @cache
-def _pool(cores: int, process: int) -> ThreadPoolExecutor:
-    """The workers of one process; those of a parent do not survive a fork."""
+def _pool(cores: int, process: int) -> tuple[ThreadPoolExecutor, set[int]]:
+    """One process's workers, since a parent's do not survive a fork, and the set of busy ones."""
     everyone = threading.Barrier(cores)
 
     def enlist(_: int) -> None:
@@ -41,7 +41,7 @@ def _pool(cores: int, process: int) -> ThreadPoolExecutor:
     list(pool.map(enlist, range(cores)))
     # Each worker keeps its own limit, but setting it also changed the default for new threads.
     torch.set_num_threads(cores)
-    return pool
+    return pool, set()
 
 
 def spread(function: Callable[[T], R], items: Iterable[T], failed: threading.Event | None = None) -> list[R]:
@@ -51,13 +51,24 @@ def spread(function: Callable[[T], R], items: Iterable[T], failed: threading.Eve
     or Ctrl-C, `failed` is set so that long items can give up; none is running when this returns.
     """
     with _starting:
-        pool = _pool(core_count(), os.getpid())
+        pool, busy = _pool(core_count(), os.getpid())
     work = list(items)
     nested = hasattr(_this_thread, "cores")
+    if nested and len(busy) >= core_count():
+        # An item that is offered and taken back would stay in the queue until a worker is idle.
+        return list(map(function, work))
+
+    def occupy(item: T) -> R:
+        busy.add(threading.get_ident())
+        try:
+            return function(item)
+        finally:
+            busy.discard(threading.get_ident())
+
     futures: dict[int, Future[R]] = {}
     try:
         for index in range(nested, len(work)):
-            futures[index] = pool.submit(function, work[index])
+            futures[index] = pool.submit(occupy, work[index])
         results = {
             index: function(item)
             for index, item in enumerate(work)

@@ -20,7 +20,7 @@ _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 _allow_list = threading.Lock()
 
 
-def is_safetensors(path: Path) -> bool:
+def _is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{"
 
@@ -33,7 +33,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     harmless: list[Any] = [argparse.Namespace, np.dtype, *(type(np.dtype(code)) for code in "?ilefd")]
     harmless += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     try:
-        if is_safetensors(path):
+        if _is_safetensors(path):
             return safetensors.torch.load(path.read_bytes())
         with _allow_list, warnings.catch_warnings(action="ignore"):
             added = [item for item in harmless if item not in torch.serialization.get_safe_globals()]
@@ -45,7 +45,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                 f"{path} holds a pickled {refused[1]}, which could run code; "
                 "save only the state_dict() and load that"
             ) from None
-        raise InputError(f"{path} is damaged, or is not a file of PyTorch weights") from error
+        raise InputError(f"{path} is damaged, or is not a model or weights file") from error
 
 
 def tensors_in(content: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -12,9 +12,10 @@ from quarterturn.errors import InputError, some_of
 from quarterturn.models import libraries
 from quarterturn.models.authors import read_authors_checkpoint
 from quarterturn.models.building import OWN_NETWORK, build_model, fill, split_model, wrap_network
-from quarterturn.models.foreign_files import is_safetensors, read_weights
+from quarterturn.models.foreign_files import read_weights
 from quarterturn.models.model import MODEL_FILE, STATISTICS_PREFIX, Model, seeded
 from quarterturn.models.preprocessing import Preprocessing
+from quarterturn.models.tensor_file import has_our_header
 
 ModelSource = PathLike | nn.Module
 BUNDLED = {"cifar10-resnet26": Path(__file__).parent / "bundled" / "cifar10-resnet26.safetensors"}
@@ -113,7 +114,7 @@ def _from_file(source: PathLike, network: nn.Module | None) -> Model:
         raise InputError(
             f"no model at {source}; give a file, timm:NAME, torchvision:NAME or {', '.join(BUNDLED)}"
         )
-    if not is_safetensors(path):
+    if not has_our_header(path):
         return read_authors_checkpoint(path)
     header, tensors = MODEL_FILE.read(path)
     try:

@@ -165,5 +165,6 @@ def _part(root: nn.Module, source: fx.Node, body: list[fx.Node], result: fx.Node
     copies = {source: graph.placeholder("inputs")}
     for node in body:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[result])
+    # A network that pools with `squeeze()` also drops the batch axis of a single picture.
+    graph.output(graph.call_function(torch.atleast_2d, (copies[result],)))
     return fx.GraphModule(root, graph)

@@ -50,6 +50,14 @@ class TensorFile:
         return header, tensors
 
 
+def has_our_header(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _HEADER_KEY in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
 def plain(value: Any) -> Any:
     """For `json.dumps`: a NumPy number as a Python one."""
     return value.item()

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 Row = Mapping[str, Any]
-FORMATS = ("table", "jsonl", "csv")
 
 
 def printable(text: str) -> str:

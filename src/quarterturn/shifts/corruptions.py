@@ -8,7 +8,7 @@ import numpy as np
 
 from quarterturn.data.pixels import Images, each_image
 from quarterturn.errors import InputError, look_up, require_choice
-from quarterturn.settings import require_integer
+from quarterturn.settings import require_integer, require_seed
 from quarterturn.shifts import blur, digital, noise, weather
 
 # Up to this short side a picture gets the 32 px parameters; the 224 px ones would erase it.
@@ -109,7 +109,7 @@ def corrupt(
     """
     corruption = look_up("corruption", name, CORRUPTIONS)
     require_integer("severity", severity, 1, 5)
-    require_integer("seed", seed, 0)
+    require_seed(seed)
     require_choice("parameters", parameters, (None, 32, 224))
     pictures = list(each_image(images))
     if len(shapes := {picture.shape for picture in pictures}) > 1:

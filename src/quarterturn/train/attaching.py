@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +27,7 @@ _MOST_EPOCHS = 40
 
 
 class Attachment:
-    """Changes `model` in place. A tenth of the pictures, at most 500, is held out of all training."""
+    """Changes `model` in place. A tenth of the pictures, at most 500, is kept from the branch's fitting."""
 
     def __init__(self, model: Model, data: ImageSet, backend: Backend, seed: int) -> None:
         if len(data) < FEWEST_IMAGES:
@@ -34,7 +35,7 @@ class Attachment:
                 f"{data.name} has {len(data)} images; at least {FEWEST_IMAGES} are needed, "
                 "and 1,000 or more work best"
             )
-        self.model, self.backend, self.seed = model, backend, seed
+        self.model, self.data, self.backend, self.seed = model, data, backend, seed
         order = np.random.default_rng([3, seed]).permutation(len(data))
         held = int(np.clip(len(data) // 10, FEWEST_IMAGES // 2, 500))
         self.held_out, self.fitting = data.subset(order[:held]), data.subset(order[held:])
@@ -51,12 +52,16 @@ class Attachment:
             steps = steps or self._affordable_steps(recipe)
             training = JointTraining(model, self.fitting, recipe, *arguments, "branch", steps)
             training.run(output.checkpoint("branch"), progress)
+        # Before fine-tuning, which should have every labelled picture.
+        held_out = self._sample(self.held_out, self._affordable(4, 50, 500))
+        check = partial(check_rotation, model, held_out, np.stack(self._sample(self.fitting, 200)))
+        (model.rotation_check,) = self.backend.map(check, [self.backend], model.preprocessing.size)
         if finetune:
-            training = JointTraining(model, self.fitting, finetune, *arguments, "finetune")
+            training = JointTraining(model, self.data, finetune, *arguments, "finetune")
             training.run(output.checkpoint("finetune"), progress)
-        self._measure(with_rate=fit or finetune is not None)
+        self._measure(held_out, with_rate=fit or finetune is not None)
         model.provenance["attach"] = {
-            "images": len(self.fitting) + len(self.held_out),
+            "images": len(self.data),
             "seed": self.seed,
             "steps": steps,
             "finetune": finetune and asdict(finetune),
@@ -78,13 +83,8 @@ class Attachment:
             raise InputError(f"too few of the images in {data.name} can be read")
         return images
 
-    def _measure(self, with_rate: bool) -> None:
+    def _measure(self, held_out: list[np.ndarray], with_rate: bool) -> None:
         model, backend = self.model, self.backend
-        held_out = self._sample(self.held_out, self._affordable(4, 50, 500))
-
-        def rotation() -> None:
-            sample = np.stack(self._sample(self.fitting, 200))
-            model.rotation_check = check_rotation(model, held_out, sample, backend)
 
         def rate() -> None:
             count = self._affordable(12, 3 * STRETCH, 16 * STRETCH)
@@ -95,4 +95,4 @@ class Attachment:
             batches = self.fitting.read(range(count), model.preprocessing.fit, 16)
             model.statistics = source_statistics(model, (np.stack(part) for _, part in batches), backend)
 
-        backend.map(operator.call, [statistics, rotation, *[rate] * with_rate], model.preprocessing.size)
+        backend.map(operator.call, [statistics, *[rate] * with_rate], model.preprocessing.size)

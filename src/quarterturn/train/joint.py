@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from quarterturn.data.image_set import ImageSet
+from quarterturn.data.prefetch import prefetch
 from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend, Loss
 from quarterturn.kernels.workers import core_count, spread
@@ -31,7 +32,7 @@ _CHECKPOINT_SECONDS = 20
 _SMALLEST_SHARD = 16
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch]).permutation(count)
 
@@ -84,8 +85,11 @@ class JointTraining:
         saved, smoothed = time.monotonic(), None
         title = "fitting the rotation branch" if self.stage == "branch" else "training"
         with progress_bar(title, self.steps, progress, done=first) as advance:
-            for step in range(first, self.steps):
-                loss = spread(self.step, [step])[0] if self.on_workers else self.step(step)
+            # The next steps' pictures are decoded and their views drawn while this one computes.
+            upcoming = prefetch((partial(self._losses, step) for step in range(first, self.steps)), 1)
+            for step, batch in enumerate(upcoming, first):
+                take = partial(self.step, step)
+                (loss,) = spread(take, batch) if self.on_workers else map(take, batch)
                 smoothed = loss if smoothed is None else 0.98 * smoothed + 0.02 * loss
                 advance(1, f"epoch {step // self.epoch_steps + 1}, loss {smoothed:.3f}")
                 due = time.monotonic() - saved > _CHECKPOINT_SECONDS or step + 1 == self.steps
@@ -94,8 +98,8 @@ class JointTraining:
                     saved = time.monotonic()
         self.model.load_state_dict(self.network.state_dict())
 
-    def step(self, step: int) -> float:
-        if not (losses := self._losses(step)):
+    def step(self, step: int, losses: list[Loss]) -> float:
+        if not losses:
             return 0.0
         loss, gradients = self.backend.gradients(losses, self.parameters, self.on_workers)
         if not (loss + sum(gradient.sum() for gradient in gradients)).isfinite():

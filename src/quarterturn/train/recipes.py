@@ -32,6 +32,8 @@ class Recipe:
             raise InputError(f"drops must be a list such as [0.5,0.8], not {self.drops!r}")
         for share in self.drops:
             require_rate("each of drops", share)
+            if share >= 1:
+                raise InputError(f"drops are shares of the run, such as [0.5,0.8], not epochs like {share}")
 
     def rate_factor(self, step: int, steps: int) -> float:
         if self.drops:

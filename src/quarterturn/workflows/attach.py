@@ -14,7 +14,7 @@ from quarterturn.data.pixels import Images, each_image
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
-from quarterturn.settings import require_integer
+from quarterturn.settings import require_integer, require_seed
 from quarterturn.train.attaching import Attachment
 from quarterturn.train.checkpoint import Output
 from quarterturn.train.recipes import FINETUNE
@@ -41,10 +41,10 @@ def attach(
 
     >>> ready = attach("timm:resnet18.a1_in1k", "photos/")
     """
-    require_integer("seed", seed, 0)
+    require_seed(seed)
     if steps is not None:
         require_integer("steps", steps, 1)
-    backend, data, output = Backend.choose(device, precision), _as_set(images), Output(out)
+    backend, data, output = Backend.choose(device, precision), _as_set(images, finetune), Output(out)
     network = load(model, **loading)
     if finetune:
         data = data.for_classes(network.classes, network.descriptions)
@@ -54,9 +54,9 @@ def attach(
     return network
 
 
-def _as_set(images: Images | ImageSet) -> ImageSet:
+def _as_set(images: Images | ImageSet, labelled: bool) -> ImageSet:
     if isinstance(images, str | os.PathLike | ImageSet):
-        return open_data(images, "train")
+        return open_data(images, "train", labelled)
     if not isinstance(images, list | tuple):
         return ImageSet("the input", list(each_image(images)))
     pictures: list[Path | np.ndarray] = []

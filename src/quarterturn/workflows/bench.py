@@ -27,7 +27,7 @@ from quarterturn.kernels.workers import core_count
 from quarterturn.models.loading import ModelSource, as_model
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import plain
-from quarterturn.settings import listed, require_integer
+from quarterturn.settings import listed, require_integer, require_seed
 from quarterturn.shifts.corruptions import CLEAN, REPORTED, corrupt, expand_shifts
 from quarterturn.shifts.orders import ORDERS, stream_indices
 
@@ -66,7 +66,7 @@ def bench(
     levels, seeds = listed("severities", severities), listed("seeds", seeds)
     for level, seed in product(levels, seeds):
         require_integer("severity", level, 1, 5)
-        require_integer("seed", seed, 0)
+        require_seed(seed)
     chosen = [find_method(name, settings) for name in dict.fromkeys(["none", *listed("methods", methods)])]
     names = None if shifts is None else expand_shifts(listed("shifts", shifts), [CLEAN])
     backend, network = Backend.choose(device, precision), as_model(model)
@@ -82,9 +82,10 @@ def bench(
     streams = []
     for part, (shift, level) in enumerate(_conditions(benchmark, names, levels)):
         kind, pictures = _pictures(benchmark, shift, level, network)
+        corrupts = shift != CLEAN and pictures is benchmark.clean
         for seed in seeds:
             indices = stream_indices(pictures, stream, seed, limit, part if distinct else 0)
-            streams.append(Stream(shift, level, seed, kind, pictures, indices))
+            streams.append(Stream(shift, level, seed, kind, pictures, indices, corrupts))
     sweep = Sweep(network, backend, None if out is None else Path(out))
     cells = [Cell(method, each) for each in streams for method in chosen]
     outcomes = sweep.run(cells, progress)
@@ -124,7 +125,7 @@ def _conditions(benchmark: Benchmark, names: list[str] | None, levels: list[int]
 def _pictures(benchmark: Benchmark, shift: str, level: int, model: Model) -> tuple[str, ImageSet]:
     """The kind of a stream, and the set that it draws on."""
     if read := benchmark.released.get((shift, level)):
-        return "released", read().for_classes(model.classes, model.descriptions)
+        return benchmark.kind, read().for_classes(model.classes, model.descriptions)
     if benchmark.clean is None:
         raise InputError(
             f"{benchmark.name} holds no {shift} images at severity {level}, and no clean ones to make "

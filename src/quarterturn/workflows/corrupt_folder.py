@@ -11,17 +11,18 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from quarterturn.data.atomic import replacing
+from quarterturn.data.atomic import replacing, write_bytes
 from quarterturn.data.decode import read_image
 from quarterturn.data.folders import walk
 from quarterturn.data.prefetch import prefetch
+from quarterturn.data.released import GENERATED_MARK
 from quarterturn.errors import InputError, SkippedInput, UnreadableInput
 from quarterturn.progress import progress_bar
 from quarterturn.settings import require_integer
 from quarterturn.shifts.corruptions import corrupt, expand_shifts
 
 # The corruptions hold several float64 copies of a picture: about 100 bytes a pixel.
-_MAX_PIXELS = 25_000_000
+_MAX_PIXELS, _MAX_SIDE = 25_000_000, 8192
 
 
 def corrupt_folder(
@@ -55,6 +56,8 @@ def corrupt_folder(
         raise InputError(f"{source} holds no images")
     names = _copy_names([file.relative_to(root) for file in files])
 
+    write_bytes(out / GENERATED_MARK, b"")
+
     def write_copies(index: int) -> bool:
         try:
             image = _read(files[index], size)
@@ -79,8 +82,10 @@ def _read(path: Path, size: int | None) -> np.ndarray:
     image = read_image(path)
     scale = 1 if size is None else size / min(image.shape[:2])
     height, width = (round(side * scale) for side in image.shape[:2])
-    if height * width > _MAX_PIXELS:
-        raise UnreadableInput(f"{path}: over corrupt's limit of {_MAX_PIXELS:,} pixels; give a smaller size")
+    if height * width > _MAX_PIXELS or max(height, width) > _MAX_SIDE:
+        raise UnreadableInput(
+            f"{path}: over the limit of {_MAX_PIXELS:,} pixels or {_MAX_SIDE} a side; give a smaller size"
+        )
     return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from quarterturn.data.characters import render_characters
+from quarterturn.settings import require_seed
 from quarterturn.workflows.bench import bench
 from quarterturn.workflows.train import train
 
@@ -12,6 +13,7 @@ _SHIFTS = ("clean", "gaussian_noise", "impulse_noise", "fog")
 
 def demo(out: Path, seed: int = 0, images: int = 6000, progress: bool = False) -> dict[str, Any]:
     """Leave the model and the results in `out`, and return the results."""
+    require_seed(seed)
     model = out / "letters.safetensors"
     pictures = render_characters(images, 2 * seed)
     # A mirrored letter is no longer that letter.

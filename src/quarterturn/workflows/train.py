@@ -16,7 +16,7 @@ from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.models.preprocessing import IMAGENET, Preprocessing
 from quarterturn.models.resnet import PreActResNet
-from quarterturn.settings import require_integer, require_known
+from quarterturn.settings import require_integer, require_known, require_seed
 from quarterturn.train.attaching import Attachment
 from quarterturn.train.checkpoint import Output
 from quarterturn.train.joint import JointTraining
@@ -48,7 +48,7 @@ def train(
 
     >>> model = train("cifar10", "mine.safetensors", recipe="fast", epochs=10)
     """
-    require_integer("seed", seed, 0)
+    require_seed(seed)
     recipe = recipe or ("fast" if start is None else "finetune")
     if (start is not None) != (recipe == "finetune"):
         raise InputError("the finetune recipe and a model to start from go together; give both or neither")
@@ -71,7 +71,9 @@ def train(
             if plan.rotation == "none" or plan.optimizer == "muon":
                 raise InputError("fine-tuning needs the rotation task, and optimizer adam or sgd")
             model = load(start)
-            relabel(model, classes, pictures, backend)
+            # Labels without names count the model's own classes, if there are as many.
+            if pictures.classes is not None or len(classes) != len(model.classes):
+                relabel(model, classes, pictures, backend)
             Attachment(model, pictures, backend, seed).run(None, plan, output, progress)
         else:
             model = _new_model(pictures, classes, settings, seed)
