@@ -3,18 +3,26 @@
     python benchmarks/against_plain.py PLAIN_TTT.py CHECKPOINT.pth
 
 The checkpoint is a jointly trained ResNet-26 in the authors' format. Run it on idle cores.
+
+The plain procedure is timed in two ways. Run as its own script, it spends much of its time on page
+faults, because glibc returns its freed activations to the system. Imported here, after CIFAR-10 has
+been read, it does not.
 """
 
 import importlib.util
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 
+import numpy as np
 import torch
 
 TORCH_MEGABYTES = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-ROUNDS = 7
+ROUNDS = 5
 
 
 def import_file(path):
@@ -50,17 +58,22 @@ def rate(function, images):
     return len(images) / (time.perf_counter() - start)
 
 
+def script_rate(script, checkpoint, online, images):
+    """The rate that the script itself prints, which leaves out its start-up."""
+    with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+        np.save(file.name, images)
+        command = [sys.executable, script, checkpoint, file.name, "--limit", str(len(images))]
+        return float(subprocess.check_output(command + ["--online"] * online).split()[0])
+
+
 def race(title, contenders, images):
-    for function in contenders.values():
-        function(images[:2])
-    rounds = [{name: rate(f, images) for name, f in contenders.items()} for _ in range(ROUNDS)]
+    rounds = [{name: measure(images) for name, measure in contenders.items()} for _ in range(ROUNDS)]
     for name in contenders:
-        ratios = sorted(r[name] / r["plain"] for r in rounds)
-        speed = statistics.median(r[name] for r in rounds)
-        print(
-            f"{title:<11}{name:<26}{speed:7.2f} images/s {statistics.median(ratios):5.2f}x "
-            f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        line = f"{title:<11}{name:<26}{statistics.median(r[name] for r in rounds):6.2f} images/s"
+        for peer in ("plain script", "plain imported"):
+            ratios = sorted(r[name] / r[peer] for r in rounds)
+            line += f"  {statistics.median(ratios):.2f}x {peer} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(line)
 
 
 def main(script, checkpoint):
@@ -77,12 +90,17 @@ def main(script, checkpoint):
     )
     for method, count in (("ttt", 4), ("ttt-online", 40)):
         tuned, exact = qt.Adapter(model, method), qt.Adapter(model, method, precision="float32")
-        contenders = {
-            "plain": lambda x, online=method == "ttt-online": plain.run(weights, x, online),
+        online = method == "ttt-online"
+        functions = {
+            "plain imported": partial(plain.run, weights, online=online),
             tuned.backend.precision: tuned,
             "the same, an image a call": lambda x, adapter=tuned: [adapter(image) for image in x],
             "exact path": exact,
         }
+        for function in functions.values():
+            function(images[:2])
+        contenders = {"plain script": partial(script_rate, script, checkpoint, online)}
+        contenders |= {name: partial(rate, function) for name, function in functions.items()}
         race(method, contenders, images[:count])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"peak memory of this whole run: {peak - TORCH_MEGABYTES:.0f} MB above importing torch")

@@ -16,7 +16,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 NAME = "resnet18.a1_in1k"
-ROUNDS = 3
+ROUNDS = 2
 TIMM_LOOP = f"""
 import json, sys, timm, torch, torchvision
 model = timm.create_model({NAME!r}, pretrained=True).eval()
@@ -30,12 +30,12 @@ with torch.inference_mode():
 """
 
 
-def ours(folder):
+def ours(model, folder):
     return [
         "-m",
         "quarterturn",
         "predict",
-        f"timm:{NAME}",
+        model,
         str(folder),
         "--method",
         "none",
@@ -58,7 +58,7 @@ def run(arguments):
 
 def main(folder):
     contenders = {f"timm, {n} workers": ["-c", TIMM_LOOP, folder, str(n)] for n in (0, 2)}
-    contenders["quarterturn"] = ours(folder)
+    contenders["quarterturn"] = ours(f"timm:{NAME}", folder)
     rounds = [{name: run(arguments) for name, arguments in contenders.items()} for _ in range(ROUNDS)]
     theirs, mine = rounds[0]["timm, 0 workers"][2], rounds[0]["quarterturn"][2]
     same = sum(row["label"] == mine[source]["label"] for source, row in theirs.items())
@@ -68,11 +68,12 @@ def main(folder):
         seconds = sorted(each[name][0] for each in rounds)
         print(f"{name:<18}{statistics.median(seconds):6.1f} s ({seconds[0]:.1f} to {seconds[-1]:.1f})")
 
+    # With the small model, whose own memory hides the least.
     for count in (2_000, 20_000):
         with tempfile.TemporaryDirectory() as copies:
             for number, source in enumerate(islice(cycle(theirs), count)):
                 Path(copies, f"{number}.jpg").symlink_to(Path(source).resolve())
-            seconds, megabytes, rows = run(ours(copies))
+            seconds, megabytes, rows = run(ours("cifar10-resnet26", copies))
         print(f"{len(rows):,} files: {seconds:.0f} s, peak {megabytes:.0f} MB")
 
 

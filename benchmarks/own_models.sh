@@ -12,16 +12,17 @@ resnet26() {
         --out "$out/resnet26"
 }
 
-photos() { # model, name, images, shifts
-    time quarterturn attach "$1" "$data/photos/source" --out "$out/$2.safetensors"
+photos() { # model, name, images, shifts, options for attach
+    time quarterturn attach "$1" "$data/photos/source" --out "$out/$2.safetensors" "${@:5}"
     quarterturn bench "$out/$2.safetensors" "$data/photos/test" --limit "$3" --set views=4 --out "$out/$2" \
-        --shifts "clean,$4"
+        --shifts "$4"
 }
-resnet18() { photos timm:resnet18.a1_in1k resnet18 500 gaussian_noise,glass_blur,fog,contrast,pixelate; }
-vit() { photos timm:vit_base_patch16_224.augreg2_in21k_ft_in1k vit 50 gaussian_noise; }
+resnet18() { photos timm:resnet18.a1_in1k resnet18 500 clean,gaussian_noise,glass_blur,fog,contrast,pixelate; }
+vit() { photos timm:vit_base_patch16_224.augreg2_in21k_ft_in1k vit 50 gaussian_noise --steps 20; }
 
 imagenette() {
-    time quarterturn train "$data/imagenette" --from "$out/resnet18.safetensors" --out "$out/imagenette.safetensors"
+    time quarterturn train "$data/imagenette" --from "$out/resnet18.safetensors" --set epochs=1 \
+        --out "$out/imagenette.safetensors"
     quarterturn bench "$out/imagenette.safetensors" "$data/imagenette" --methods none --shifts clean \
         --out "$out/imagenette"
     python "$(dirname "$0")/video.py" "$out/imagenette.safetensors" "$data/imagenette/val" "$out/imagenette.mp4"
