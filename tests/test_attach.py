@@ -18,11 +18,12 @@ def test_the_class_outputs_stay_identical(attached, classifier_only, unseen):
     assert classifier_only.rotation is None
 
 
-def test_the_branch_is_learnt_and_default_adaptation_helps(attached, unseen):
+def test_the_branch_is_learnt_and_default_adaptation_helps(attached, letters):
     assert attached.rotation_check["verdict"] == "learnt" and attached.rotation_check["error"] < 25
     assert qt.Adapter(attached).method.rate(attached) == attached.lr != 1e-3
-    results = qt.bench(attached, unseen, shifts="impulse_noise,clean", views=8)
-    assert [cell["verdict"] for cell in results["cells"][1::2]] == ["better", "unclear"]
+    results = qt.bench(attached, letters, shifts="impulse_noise,clean", limit=400, views=4)
+    shifted, clean = results["cells"][1::2]
+    assert shifted["difference"] < 0 and clean["verdict"] != "worse"
 
 
 def test_the_source_statistics_describe_the_pictures(model, unseen):

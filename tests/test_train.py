@@ -114,3 +114,8 @@ def test_fine_tuning_starts_from_the_weights_of_known_classes(model, letters):
     two = qt.ImageSet("two", letters.images[:20], np.arange(20) % 2, ("y", "E"))
     tuned = qt.train(two, start=model, lr=0)
     assert torch.equal(tuned.classifier.linear.weight, model.classifier.linear.weight[[9, 1]])
+
+
+def test_muon_holds_the_filter_norm(few):
+    weights = [p for p in qt.train(few, depth=8, epochs=1).parameters() if p.ndim == 4]
+    assert [w.norm().item() / len(w) ** 0.5 for w in weights] == pytest.approx([2] * len(weights), rel=1e-4)

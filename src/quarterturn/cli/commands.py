@@ -65,8 +65,8 @@ def train(
     start
         A trained model to fine-tune to the data's classes.
     settings
-        NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, rotation; from scratch
-        also size, mirror, depth, width, norm, split.
+        NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, filter_norm, rotation; from
+        scratch also size, mirror, depth, width, norm, split.
     """
     from quarterturn import InputError, load, train
 

@@ -26,13 +26,14 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Orthogonalised Nesterov steps (Jordan et al., 2024), each convolution held at unit filter norm.
+    """Orthogonalised Nesterov steps (Jordan et al., 2024), each convolution held at `filter_norm`.
 
     Holding the norm stands in for weight decay. Unlike `torch.optim.Muon`, this takes convolutions,
     and treats all those of one shape as one batch, which matters when they are small.
     """
 
-    def __init__(self, convolutions: Iterable[Tensor], lr: float) -> None:
+    def __init__(self, convolutions: Iterable[Tensor], lr: float, filter_norm: float) -> None:
+        self.filter_norm = filter_norm
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for weight in convolutions:
             by_shape.setdefault(weight.shape, []).append(weight)
@@ -52,8 +53,8 @@ class Muon(torch.optim.Optimizer):
             stacked = torch.stack(directions)
             updates = _orthogonalise(stacked.flatten(2)).view_as(stacked).permute(0, 1, 4, 2, 3)
             for weight, update in zip(weights, updates, strict=True):
-                weight.sub_(update, alpha=group["lr"])
-                weight.mul_(len(weight) ** 0.5 / weight.norm())
+                weight.sub_(update, alpha=group["lr"] * self.filter_norm)
+                weight.mul_(self.filter_norm * len(weight) ** 0.5 / weight.norm())
 
 
 def make_optimizers(parameters: Sequence[Tensor], recipe: Recipe) -> list[torch.optim.Optimizer]:
@@ -63,6 +64,6 @@ def make_optimizers(parameters: Sequence[Tensor], recipe: Recipe) -> list[torch.
         return [torch.optim.AdamW(parameters, recipe.lr, weight_decay=recipe.weight_decay, fused=True)]
     others = [parameter for parameter in parameters if parameter.ndim != 4]
     return [
-        Muon([parameter for parameter in parameters if parameter.ndim == 4], recipe.lr),
+        Muon([parameter for parameter in parameters if parameter.ndim == 4], recipe.lr, recipe.filter_norm),
         torch.optim.AdamW(others, recipe.lr * _ADAM_SHARE, weight_decay=recipe.weight_decay, fused=True),
     ]

@@ -18,7 +18,16 @@ def demo(out: Path, seed: int = 0, images: int = 6000, progress: bool = False) -
     pictures = render_characters(images, 2 * seed)
     # A mirrored letter is no longer that letter.
     train(
-        pictures, model, seed=seed, progress=progress, depth=8, mirror=False, epochs=4, batch_size=64, lr=0.05
+        pictures,
+        model,
+        seed=seed,
+        progress=progress,
+        depth=8,
+        mirror=False,
+        epochs=4,
+        batch_size=64,
+        lr=0.05,
+        filter_norm=1,
     )
     unseen = render_characters(images // 12, 2 * seed + 1)
     return bench(model, unseen, "ttt-online", shifts=_SHIFTS, seeds=seed, out=out, progress=progress, views=8)
