@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 TORCH_MEGABYTES = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-ROUNDS = 5
+ROUNDS = 3
 
 
 def import_file(path):
