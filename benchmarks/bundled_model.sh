@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The bundled model's figures: bundled_model.sh OUT. About 30 minutes on 2 cores; it resumes.
+# The bundled model's figures: bundled_model.sh OUT. About 35 minutes on 2 cores; it resumes.
 set -euo pipefail
 out=$1
 bench() { quarterturn bench cifar10-resnet26 cifar10 --out "$out/$1" "${@:2}"; }
