@@ -1,6 +1,7 @@
 """The errors that mean "your input, not our bug"."""
 
 import importlib
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -34,6 +35,10 @@ class UnreadableInput(InputError):
 
 class SkippedInput(UserWarning):
     """A run went on without a file that it could not read."""
+
+
+def warn_skipped(cause: object) -> None:
+    warnings.warn(f"skipped {cause}", SkippedInput, stacklevel=2)
 
 
 def import_extra(module: str, extra: str) -> Any:

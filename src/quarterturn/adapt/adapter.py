@@ -19,7 +19,7 @@ from quarterturn.data.pixels import Images, each_image
 from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
 from quarterturn.kernels.workers import core_count, spread
-from quarterturn.models.loading import ModelSource, load
+from quarterturn.models.loading import ModelSource, as_model, load
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import TensorFile
 from quarterturn.settings import require_seed
@@ -115,7 +115,7 @@ class Adapter:
         """The adapter that `save` wrote, which must have been made from this same model."""
         header, tensors = STATE_FILE.read(path)
         try:
-            source = load(model)
+            source = as_model(model)
             if source.digest() != header["model"]:
                 raise InputError(f"{path} was saved from another model; give that one, or start a new state")
             options = {"seed": header["seed"], "precision": header["precision"], **header["settings"]}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quarterturn.data.decode import IMAGE_SUFFIXES
 from quarterturn.data.image_set import ImageSet
-from quarterturn.errors import InputError, SkippedInput
+from quarterturn.errors import InputError, warn_skipped
 
 # Pictures that we cannot decode are listed too, so that they are named and not silently missed.
 PICTURE_SUFFIXES = IMAGE_SUFFIXES | {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
@@ -47,7 +47,7 @@ def _files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     try:
         names = visible_names(folder)
     except OSError as error:
-        warnings.warn(f"skipped {folder}: {error.strerror}", SkippedInput, stacklevel=1)
+        warn_skipped(f"{folder}: {error.strerror}")
         return
     for name in names:
         path = folder / name

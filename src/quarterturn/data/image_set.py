@@ -2,7 +2,6 @@
 
 import hashlib
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 
 from quarterturn.data.pixels import each_image
 from quarterturn.data.prefetch import prefetch
-from quarterturn.errors import InputError, SkippedInput, UnreadableInput, some_of
+from quarterturn.errors import InputError, UnreadableInput, some_of, warn_skipped
 
 Prepare = Callable[[np.ndarray], np.ndarray]
 
@@ -110,7 +109,7 @@ class ImageSet:
         except UnreadableInput as error:
             if str(item) not in self.skipped:
                 self.skipped[str(item)] = str(error)
-                warnings.warn(f"skipped {error}", SkippedInput, stacklevel=1)
+                warn_skipped(error)
             return None
         return index, prepare(image)
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from quarterturn.data.label_table import TABLE_SUFFIXES, read_label_table
 from quarterturn.data.pixels import each_image
 from quarterturn.data.prefetch import prefetch
 from quarterturn.data.video import VIDEO_SUFFIXES, is_url, public_name, read_frames
-from quarterturn.errors import InputError, SkippedInput, UnreadableInput
+from quarterturn.errors import InputError, UnreadableInput, warn_skipped
 
 
 class Picture(NamedTuple):
@@ -44,10 +43,10 @@ def read_stream(
         try:
             (image,) = each_image(item)
         except UnreadableInput as error:
-            _skip(error)
+            warn_skipped(error)
             return None
         except InputError as error:
-            _skip(UnreadableInput(f"{source}: {error}"))
+            warn_skipped(f"{source}: {error}")
             return None
         return Picture(source, frame, prepare(image))
 
@@ -59,10 +58,6 @@ def read_stream(
     for batch in prefetch(jobs(), batch_size):
         if readable := [picture for picture in batch if picture is not None]:
             yield readable
-
-
-def _skip(error: UnreadableInput) -> None:
-    warnings.warn(f"skipped {error}", SkippedInput, stacklevel=1)
 
 
 def _standard_input() -> Iterator[str]:
@@ -89,4 +84,4 @@ def _entries(source: str, every: int) -> Iterator[_Entry]:
         else:
             yield source, None, path
     except UnreadableInput as error:
-        _skip(error)
+        warn_skipped(error)

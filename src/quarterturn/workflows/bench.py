@@ -2,7 +2,6 @@
 
 import json
 import platform
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,7 +17,7 @@ from quarterturn.adapt.methods import DEFAULT_METHOD, find_method
 from quarterturn.data.atomic import PathLike, write_bytes
 from quarterturn.data.catalog import Benchmark, Data, open_benchmark
 from quarterturn.data.image_set import ImageSet
-from quarterturn.errors import InputError, SkippedInput, require_choice
+from quarterturn.errors import InputError, require_choice, warn_skipped
 from quarterturn.evaluate.cells import Cell, Stream
 from quarterturn.evaluate.summary import summarise
 from quarterturn.evaluate.sweep import Sweep
@@ -92,7 +91,7 @@ def bench(
 
     skipped = sorted({cause for outcome in outcomes.values() for cause in outcome.skipped})
     for cause in skipped:  # a resumed run has not met these files itself
-        warnings.warn(f"skipped {cause}", SkippedInput, stacklevel=1)
+        warn_skipped(cause)
     results = {
         "format_version": RESULTS_VERSION,
         "model": {

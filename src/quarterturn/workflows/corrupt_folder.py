@@ -1,7 +1,6 @@
 """`corrupt`: a corrupted copy of a folder, in the ImageNet-C layout."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from quarterturn.data.decode import read_image
 from quarterturn.data.folders import walk
 from quarterturn.data.prefetch import prefetch
 from quarterturn.data.released import GENERATED_MARK
-from quarterturn.errors import InputError, SkippedInput, UnreadableInput
+from quarterturn.errors import InputError, UnreadableInput, warn_skipped
 from quarterturn.progress import progress_bar
 from quarterturn.settings import require_integer
 from quarterturn.shifts.corruptions import corrupt, expand_shifts
@@ -62,7 +61,7 @@ def corrupt_folder(
         try:
             image = _read(files[index], size)
         except UnreadableInput as error:
-            warnings.warn(f"skipped {error}", SkippedInput, stacklevel=1)
+            warn_skipped(error)
             return False
         for (shift, severity), target in zip(conditions, targets, strict=True):
             pixels = corrupt(image, shift, severity, seed, indices=[index])[0]
