@@ -51,9 +51,16 @@ def model(letters):
 
 
 @pytest.fixture(scope="session")
+def batch_norm_model(letters):
+    return qt.train(
+        letters, depth=8, norm="batch", mirror=False, epochs=5, batch_size=32, lr=0.05, filter_norm=1
+    )
+
+
+@pytest.fixture(scope="session")
 def classifier_only(model):
     plain = model.clone()
-    plain.rotation = None
+    plain.rotation, plain.statistics = None, {}
     return plain
 
 

@@ -36,8 +36,8 @@ def test_online_steps_match_plain_pytorch(model, unseen, device):
 
 def test_the_papers_settings_are_the_defaults(model):
     standard, online = qt.Adapter(model, "ttt").method, qt.Adapter(model, "ttt-online").method
-    assert (standard.steps, standard.episodic, standard.rate(model)) == (10, True, 1e-3)
-    assert (online.steps, online.episodic, online.rate(model)) == (1, False, 1e-3)
+    assert (standard.steps, standard.episodic, standard.lr) == (10, True, 1e-3)
+    assert (online.steps, online.episodic, online.lr) == (1, False, 1e-3)
 
 
 @pytest.mark.parametrize("method", ["none", "ttt", "ttt-online"])

@@ -20,7 +20,7 @@ def test_the_class_outputs_stay_identical(attached, classifier_only, unseen):
 
 def test_the_branch_is_learnt_and_default_adaptation_helps(attached, letters):
     assert attached.rotation_check["verdict"] == "learnt" and attached.rotation_check["error"] < 25
-    assert qt.Adapter(attached).method.rate(attached) == attached.lr != 1e-3
+    assert qt.Adapter(attached, "ttt-online").method.lr == attached.lr != 1e-3
     results = qt.bench(attached, letters, shifts="impulse_noise,clean", limit=400, views=4)
     shifted, clean = results["cells"][1::2]
     assert shifted["difference"] < 0 and clean["verdict"] != "worse"

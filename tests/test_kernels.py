@@ -65,11 +65,9 @@ def test_prepare_fuses_every_norm_and_keeps_the_names(model):
 def test_bfloat16_gradients_point_the_same_way(model, unseen):
     method = METHODS["ttt-online"]
     image = qt.corrupt(unseen.images[:1], "impulse_noise")[0]
-    views = method.objective.draw(model, image, np.random.default_rng(0))
-    exact, reduced = (
-        torch.cat([g.flatten() for g in Learner(model, method, Backend.choose("cpu", p)).gradients(*views)])
-        for p in ("float32", "bfloat16")
-    )
+    views = method.task.draw(model, image, np.random.default_rng(0))
+    learners = (Learner(model, method, Backend.choose("cpu", p)) for p in ("float32", "bfloat16"))
+    exact, reduced = (torch.cat([g.flatten() for g in method.gradients(each, *views)]) for each in learners)
     assert not torch.equal(exact, reduced)
     assert F.cosine_similarity(exact, reduced, dim=0) > 0.99
 

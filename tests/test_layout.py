@@ -19,8 +19,9 @@ ROWS = [
 
 
 def test_a_folder_imports_only_from_those_before_it():
-    files = list(Path(quarterturn.__file__).parent.glob("*/*.py"))
-    assert {file.parent.name for file in files} == set(ROWS)
-    for file in files:
+    root = Path(quarterturn.__file__).parent
+    folders = {file: file.relative_to(root).parts[0] for file in root.glob("*/**/*.py")}
+    assert set(folders.values()) == set(ROWS)
+    for file, folder in folders.items():
         imported = set(re.findall(r"(?:from|import) quarterturn\.(\w+)", file.read_text()))
-        assert not imported & set(ROWS[ROWS.index(file.parent.name) + 1 :]), file
+        assert not imported & set(ROWS[ROWS.index(folder) + 1 :]), file

@@ -10,6 +10,9 @@ del globals()["train"]
 
 if TYPE_CHECKING:
     from quarterturn.adapt.adapter import Adapter
+    from quarterturn.adapt.learner import Learner
+    from quarterturn.adapt.method import Method
+    from quarterturn.adapt.methods.ttt import TTT
     from quarterturn.data.decode import read_image
     from quarterturn.data.image_set import ImageSet
     from quarterturn.errors import InputError
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Adapter", "ImageSet", "InputError", "Model", "Preprocessing",
+    "TTT", "Adapter", "ImageSet", "InputError", "Learner", "Method", "Model", "Preprocessing",
     "attach", "bench", "corrupt", "load", "read_image", "train",
 ]  # fmt: skip
 
@@ -32,8 +35,11 @@ _HOMES = {
     "Adapter": "adapt.adapter",
     "ImageSet": "data.image_set",
     "InputError": "errors",
+    "Learner": "adapt.learner",
+    "Method": "adapt.method",
     "Model": "models.model",
     "Preprocessing": "models.preprocessing",
+    "TTT": "adapt.methods.ttt",
     "attach": "workflows.attach",
     "bench": "workflows.bench",
     "corrupt": "shifts.corruptions",

@@ -1,6 +1,6 @@
 """Checking and overriding the fields of frozen descriptions: methods, recipes, architectures."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,7 +26,7 @@ def require_rate(name: str, value: Any) -> None:
         raise InputError(f"{name} must be a finite float32 number of at least 0, not {value!r}")
 
 
-def require_known(owner: str, settings: Mapping[str, Any], known: Iterable[str]) -> None:
+def require_known(owner: str, settings: Iterable[str], known: Iterable[str]) -> None:
     names = sorted(known)
     for name in settings:
         if name not in names:

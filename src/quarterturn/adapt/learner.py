@@ -1,66 +1,130 @@
 """A working copy of a model that can take steps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from quarterturn.adapt.methods import Method
-from quarterturn.kernels.backend import Backend
+from quarterturn.adapt.method import Method, Pictures
+from quarterturn.kernels.backend import Backend, Loss
+from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.model import Model
+
+# Pixels in one forward pass: few enough for activations to stay in cache.
+_PASS_PIXELS = {"small": 16 * 32 * 32, "large": 4 * 224 * 224}
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """All that a method has learnt. Its tensors never change."""
+
+    weights: Tensor
+    memory: dict[str, Tensor]
+
+
+def place_of(tensor: Tensor, weights: Tensor) -> Tensor:
+    """A moved tensor's part of a vector of weights."""
+    return weights.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class Learner:
-    """The weights that the method moves are views of one vector, `weights`, so that saving,
-    restoring and checking them are each one operation.
+    """A private `network`, and a `memory` for whatever else a method keeps between steps.
+
+    Replace the tensors in `memory`; never change them in place. The tensors that the method moves
+    are views of one vector, `weights`, so that keeping, restoring and checking them are each one
+    operation. `moving` are those of them that take gradients.
 
     The network stays in eval mode: no dropout, and BatchNorm keeps its source statistics, because
     those of one picture's views would describe the picture and not the domain.
     """
 
-    def __init__(self, model: Model, method: Method, backend: Backend) -> None:
-        self.method, self.backend, self.rate = method, backend, method.rate(model)
+    def __init__(self, model: Model, method: Method, backend: Backend, seed: int = 0) -> None:
+        self.backend, self.seed = backend, seed
         self.network = backend.prepare(model).eval().requires_grad_(False)
         self.on_workers = backend.prefers_workers(model.preprocessing.size)
-        self.moving = list(dict.fromkeys(method.objective.parameters(self.network))) if method.steps else []
-        self.weights = torch.empty(sum(p.numel() for p in self.moving), device=backend.device)
+        pixels = (
+            _PASS_PIXELS["small" if self.on_workers else "large"] if backend.device.type == "cpu" else 1 << 22
+        )
+        self.pass_size = max(pixels // model.preprocessing.size**2, 1)
+        self.prepared = method.prepare(self.network)
+        chosen = dict.fromkeys(method.parameters(self.network))
+        self.tensors = sorted(chosen, key=lambda tensor: not isinstance(tensor, nn.Parameter))
+        self.weights = torch.empty(sum(t.numel() for t in self.tensors), device=backend.device)
         start = 0
-        for parameter in self.moving:
-            place = self.weights.as_strided(parameter.shape, parameter.stride(), start)
-            parameter.data = place.copy_(parameter)
-            parameter.requires_grad_()
-            start += parameter.numel()
+        for tensor in self.tensors:
+            tensor.data = self.weights.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor)
+            start += tensor.numel()
+        self.moving = [t.requires_grad_() for t in self.tensors if isinstance(t, nn.Parameter)]
+        # They come first in the vector.
+        self.moving_count = sum(parameter.numel() for parameter in self.moving)
+        self.memory: dict[str, Tensor] = {}
+        self._kept, self._kept_at = self.weights.clone(), self._changes()
+        self.origin = self.state()
 
-    def gradients(self, views: np.ndarray, targets: np.ndarray) -> list[Tensor]:
-        losses = self.method.objective.losses(self.network, views, targets, self.backend.device)
+    def state(self) -> State:
+        """The weights are copied only if they have changed since the last time."""
+        if self._kept_at != (changes := self._changes()):
+            self._kept, self._kept_at = self.weights.clone(), changes
+        return State(self._kept, dict(self.memory))
+
+    def restore(self, state: State) -> None:
+        if not self.has_weights_of(state):
+            self._kept_at = -1  # in case the copy is interrupted
+            self.weights.copy_(state.weights)
+            self._kept, self._kept_at = state.weights, self._changes()
+        self.memory = dict(state.memory)
+
+    def has_weights_of(self, state: State) -> bool:
+        return state.weights is self._kept and self._kept_at == self._changes()
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The source model's value of one of the moved tensors."""
+        return place_of(tensor, self.origin.weights)
+
+    def finite_since(self, before: State) -> bool:
+        """Whether all that has changed since that state is finite."""
+        changed = [value for name, value in self.memory.items() if value is not before.memory.get(name)]
+        changed += [] if self.has_weights_of(before) else [self.weights]
+        return all(value.sum().isfinite() for value in changed if value.is_floating_point())
+
+    def logits(self, images: Pictures | np.ndarray) -> Tensor:
+        """Of uint8 pictures, in one pass, on the device."""
+        inputs = self.network.preprocessing.normalise(np.asarray(images), self.backend.device)
+        return self.network(inputs).float()
+
+    def predict(self, images: Pictures) -> Tensor:
+        """Float32 class probabilities, on the CPU. Many pictures are shared among the cores."""
+
+        def one_pass(part: Pictures) -> Tensor:
+            with self.backend.predicting():
+                return self.logits(part).softmax(1).cpu()
+
+        if self.backend.device.type != "cpu" or (len(images) < core_count() and not self.on_workers):
+            return one_pass(images)
+        size = min(self.pass_size, -(-len(images) // core_count()))
+        return torch.cat(spread(one_pass, [images[at : at + size] for at in range(0, len(images), size)]))
+
+    def gradients(self, losses: Sequence[Loss]) -> list[Tensor]:
+        """Of the sum of the losses, for each of `moving`. A loss is a function that gives a scalar."""
         return self.backend.gradients(losses, self.moving, self.on_workers)[1]
 
-    def descend(self, gradients: Sequence[Tensor], rate: float) -> None:
+    def descend(self, directions: Sequence[Tensor], rate: float) -> None:
         with torch.no_grad():
-            for parameter, gradient in zip(self.moving, gradients, strict=True):
-                parameter.sub_(gradient, alpha=rate)
+            for parameter, direction in zip(self.moving, directions, strict=True):
+                parameter.sub_(direction, alpha=rate)
 
-    def predict(self, images: Sequence[np.ndarray]) -> Tensor:
-        """Class probabilities, on the CPU."""
-        with self.backend.predicting():
-            inputs = self.network.preprocessing.normalise(np.stack(images), self.backend.device)
-            return self.network(inputs).softmax(1).cpu()
+    def as_vector(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Laid out as `weights` is, with zeros for the buffers."""
+        vector = torch.zeros_like(self.weights)
+        for parameter, gradient in zip(self.moving, gradients, strict=True):
+            place_of(parameter, vector).copy_(gradient)
+        return vector
 
-    def adapt(self, image: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, bool]:
-        """Learn from one picture, then give its probabilities and whether the update was sound.
+    def move(self, vector: Tensor, scale: float) -> None:
+        self.weights.add_(vector, alpha=scale)
 
-        An update that leaves a weight or a probability non-finite is undone.
-        """
-        before = self.weights.clone()
-        sound = False
-        try:
-            for _ in range(self.method.steps):
-                views, targets = self.method.objective.draw(self.network, image, rng)
-                self.descend(self.gradients(views, targets), self.rate)
-            answer = self.predict([image])
-            sound = bool(self.weights.sum().isfinite()) and bool(answer.isfinite().all())
-        finally:
-            if self.method.episodic or not sound:
-                self.weights.copy_(before)
-        return (answer if sound else self.predict([image])), sound
+    def _changes(self) -> int:
+        # PyTorch counts each tensor's changes in place, whoever makes them.
+        return sum(tensor._version for tensor in (self.weights, *self.tensors))

@@ -48,7 +48,8 @@ def parse_settings(pairs: Sequence[str] | None, options: Collection[str]) -> dic
             raise InputError(f"--set takes NAME=VALUE, such as views=4, not {pair!r}")
         if name in options or name == "self":
             raise InputError(f"{name} is not a setting for --set; see --help for the command's options")
-        settings[name.replace("-", "_")] = _parse_value(text)
+        method, dot, setting = name.rpartition(".")
+        settings[method + dot + setting.replace("-", "_")] = _parse_value(text)
     return settings
 
 

@@ -13,6 +13,8 @@ from quarterturn.errors import InputError
 # An array, a tensor, a PIL image, a path, or a list of those.
 Images: TypeAlias = Any
 _CHANNELS = (1, 3, 4)
+# Up to this side a picture is treated like CIFAR's, and above it like ImageNet's.
+SMALL_SIDE = 64
 
 
 def each_image(images: Images) -> Iterator[np.ndarray]:

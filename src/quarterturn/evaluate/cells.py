@@ -3,37 +3,19 @@
 import threading
 import time
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from quarterturn.adapt.adapter import Adapter
-from quarterturn.adapt.methods import Method
-from quarterturn.data.image_set import ImageSet
+from quarterturn.adapt.method import Method
 from quarterturn.errors import InputError
+from quarterturn.evaluate.streams import Stream
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.progress import Advance
-from quarterturn.shifts.corruptions import corrupt_as_released
-
-_BATCH = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Stream:
-    """`kind` is "clean", "released" or "generated". With `corrupts`, `data` is clean and shifted here."""
-
-    shift: str
-    severity: int
-    seed: int
-    kind: str
-    data: ImageSet
-    indices: np.ndarray
-    corrupts: bool
-
-    def describe(self) -> dict[str, Any]:
-        return {"shift": self.shift, "severity": self.severity, "seed": self.seed, "kind": self.kind}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,59 +25,74 @@ class Cell:
 
     @property
     def cost(self) -> int:
-        return len(self.stream.indices) * self.method.steps
+        """Roughly, to start the longest first."""
+        method = self.method
+        return (
+            method.adapts * len(self.stream.indices) * (10 if method.span == 1 else 1) * (1 + method.episodic)
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """`records` has `index`, `label`, `prediction`, `confidence` and `loss`, in stream order."""
+    """`records` has `index`, `part`, `label`, `prediction`, `confidence` and `loss`, in stream order."""
 
     records: dict[str, np.ndarray]
     seconds: float
     discarded: int
     skipped: list[str] = field(default_factory=list)
+    guard_events: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def wrong(self) -> np.ndarray:
         return self.records["prediction"] != self.records["label"]
+
+    def of(self, parts: range) -> "Outcome":
+        """What concerns those parts of the stream, with their share of the time."""
+        chosen = np.isin(self.records["part"], parts)
+        records = {name: values[chosen] for name, values in self.records.items()}
+        events = [event for event in self.guard_events if chosen[event["image"] - 1]]
+        return replace(
+            self, records=records, seconds=self.seconds * float(chosen.mean()), guard_events=events
+        )
 
 
 def run_cell(
     cell: Cell, model: Model, backend: Backend, advance: Advance, cancelled: threading.Event
 ) -> Outcome:
     stream, method = cell.stream, cell.method
-    adapter = Adapter(
-        model, method.name, seed=stream.seed, precision=backend.precision, device=backend.device,
-        **method.settings(),
-    )  # fmt: skip
+    adapter = Adapter(model, method, seed=stream.seed, precision=backend.precision, device=backend.device)
     # Short calls, so that progress shows and Ctrl-C is soon obeyed.
-    call_size = 4 if method.steps else _BATCH
-    parts, seconds = [], 0.0
-    for indices, fitted in stream.data.read(stream.indices, model.preprocessing.fit, _BATCH):
-        images = np.stack(fitted)
-        if stream.corrupts:
-            images = corrupt_as_released(fitted, stream.shift, stream.severity, stream.seed, indices)
-        for start in range(0, len(images), call_size):
-            if cancelled.is_set():
-                raise CancelledError
-            began = time.perf_counter()
-            probabilities = adapter(images[start : start + call_size]).numpy()
-            seconds += time.perf_counter() - began
-            parts.append(_score(probabilities, indices[start : start + call_size], stream.data))
-            advance(len(probabilities))
-    if not parts:
-        raise InputError(f"none of the chosen images in {stream.data.name} can be read")
-    records = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    missing = np.setdiff1d(stream.indices, records["index"])
-    skipped = [stream.data.skipped[str(stream.data.images[index])] for index in missing]
-    return Outcome(records, seconds, adapter.discarded, skipped)
+    call_size = method.span * max(4 // method.span, 1) if method.adapts else 64
+    pictures, scores, played, seconds = stream.play(model.preprocessing.fit), [], [], 0.0
+    while call := dict(islice(pictures, call_size)):
+        if cancelled.is_set():
+            raise CancelledError
+        began = time.perf_counter()
+        probabilities = adapter(np.stack(list(call.values()))).numpy()
+        seconds += time.perf_counter() - began
+        scores.append(_score(probabilities, stream, list(call)))
+        played += call
+        advance(len(call))
+    for condition, parts in stream.scored():
+        if not np.isin(stream.parts[played], parts).any():
+            raise InputError(f"none of the chosen images in {condition.data.name} can be read")
+    records = {name: np.concatenate([each[name] for each in scores]) for name in scores[0]}
+    missing = np.setdiff1d(np.arange(len(stream.indices)), played)
+    sets = [stream.conditions[part].data for part in stream.parts[missing]]
+    skipped = [
+        data.skipped[str(data.images[i])] for data, i in zip(sets, stream.indices[missing], strict=True)
+    ]
+    return Outcome(records, seconds, adapter.discarded, skipped, list(map(asdict, adapter.status.events)))
 
 
-def _score(probabilities: np.ndarray, indices: np.ndarray, data: ImageSet) -> dict[str, np.ndarray]:
-    labels = data.require_labels()[indices]
+def _score(probabilities: np.ndarray, stream: Stream, places: list[int]) -> dict[str, np.ndarray]:
+    indices, parts = stream.indices[places], stream.parts[places]
+    pairs = zip(parts, indices, strict=True)
+    labels = np.array([stream.conditions[part].data.require_labels()[index] for part, index in pairs])
     of_label = probabilities[np.arange(len(labels)), labels]
     return {
         "index": indices,
+        "part": parts,
         "label": labels,
         "prediction": probabilities.argmax(1),
         "confidence": probabilities.max(1),

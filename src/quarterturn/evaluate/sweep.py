@@ -14,7 +14,7 @@ from quarterturn.data.image_set import ImageSet
 from quarterturn.evaluate.cells import Cell, Outcome, run_cell
 from quarterturn.kernels.backend import Backend
 from quarterturn.kernels.workers import core_count, spread
-from quarterturn.models.model import Model
+from quarterturn.models.model import Model, tensor_digest
 from quarterturn.models.tensor_file import TensorFile, plain
 from quarterturn.progress import progress_bar
 
@@ -27,17 +27,21 @@ class Sweep:
     def __init__(self, model: Model, backend: Backend, folder: Path | None) -> None:
         self.model, self.backend, self.folder = model, backend, folder
         self.model_digest = model.digest()
+        self._attached_digest = [tensor_digest(model.statistics), model.lr, model.rotation_check]
         self.data_digest = cache(ImageSet.digest)
 
     def records_name(self, cell: Cell) -> str:
         method, stream = cell.method, cell.stream
         identity = [
             [__version__, self.model_digest, self.backend.device.type],
-            [method.settings(), method.rate(self.model), self.backend.precision] if method.steps else None,
-            [stream.describe(), self.data_digest(stream.data), stream.indices.tolist()],
+            [repr(method), self._attached_digest, self.backend.precision] if method.adapts else None,
+            [[each.describe(), self.data_digest(each.data)] for each in stream.conditions],
+            [stream.order, stream.seed, stream.parts.tolist(), stream.indices.tolist()],
         ]
         key = hashlib.sha256(json.dumps(identity, default=plain).encode()).hexdigest()[:16]
-        return f"records/{method.name}-{stream.shift}-{stream.severity}-{key}.safetensors"
+        last = stream.conditions[-1]
+        title = stream.order if len(stream.scored()) > 1 else f"{last.shift}-{last.severity}"
+        return f"records/{method.name}-{title}-{key}.safetensors"
 
     def run(self, cells: Sequence[Cell], progress: bool) -> dict[Cell, Outcome]:
         paths = {}
@@ -71,11 +75,11 @@ class Sweep:
 
 
 def _write(path: Path, outcome: Outcome) -> None:
-    header = {"seconds": outcome.seconds, "discarded": outcome.discarded, "skipped": outcome.skipped}
+    header = {name: value for name, value in vars(outcome).items() if name != "records"}
     RECORDS_FILE.write(path, header, {name: torch.from_numpy(v) for name, v in outcome.records.items()})
 
 
 def _read(path: Path) -> Outcome:
     header, tensors = RECORDS_FILE.read(path)
     records = {name: values.numpy() for name, values in tensors.items()}
-    return Outcome(records, header["seconds"], header["discarded"], header["skipped"])
+    return Outcome(records, header["seconds"], header["discarded"], header["skipped"], header["guard_events"])

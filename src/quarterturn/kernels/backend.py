@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, require_choice
 from quarterturn.kernels.workers import spread
 
@@ -19,8 +20,10 @@ R = TypeVar("R")
 Loss = Callable[[], Tensor]
 
 PRECISIONS = ("auto", "bfloat16", "float32")
-# Up to this side, whole pieces of work per core beat PyTorch's threads inside each operation.
-_SMALL_SIDE = 64
+
+
+class FusedNorm(nn.Module):
+    """What stands for a normalisation layer in a prepared network."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Backend:
         return cls(place, precision)
 
     def prefers_workers(self, side: int) -> bool:
-        return self.device.type == "cpu" and side <= _SMALL_SIDE
+        """On small pictures, whole pieces of work per core beat PyTorch's threads inside each operation."""
+        return self.device.type == "cpu" and side <= SMALL_SIDE
 
     def map(self, function: Callable[[T], R], items: Iterable[T], side: int) -> list[R]:
         """Run work on pictures of that side wherever it is fastest."""
@@ -59,6 +63,12 @@ class Backend:
     def predicting(self) -> Iterator[None]:
         """Float32 and no gradients, whatever mode the caller is in."""
         with self._arithmetic(reduced=False), torch.no_grad():
+            yield
+
+    @contextmanager
+    def estimating(self) -> Iterator[None]:
+        """No gradients, at the precision of the steps."""
+        with self._arithmetic(reduced=self.precision == "bfloat16"), torch.no_grad():
             yield
 
     def gradients(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quarterturn.kernels import group_norm_loops as loops
+from quarterturn.kernels.backend import FusedNorm
 
 # Long enough to amortise a loop's start, short enough that tiling the constants stays cheap.
 _MAX_LANES = 256
@@ -46,7 +47,7 @@ class _GroupNormReLU(torch.autograd.Function):
         return grad_x, torch.from_numpy(grad_weight), torch.from_numpy(grad_bias), None, None
 
 
-class GroupNormReLU(nn.Module):
+class GroupNormReLU(FusedNorm):
     """`norm` and then ReLU, for float32 or bfloat16 CPU tensors. It shares `norm`'s parameters."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:

@@ -76,16 +76,20 @@ class Model(nn.Module):
     def digest(self) -> str:
         """SHA-256 of the weights, class names and preprocessing."""
         identity = [self.classes, asdict(self.preprocessing)]
-        content = hashlib.sha256(json.dumps(identity, default=plain).encode())
-        for name, value in sorted(self.state_dict().items()):
-            content.update(name.encode() + value.cpu().float().numpy().tobytes())
-        return content.hexdigest()
+        return tensor_digest(self.state_dict(), json.dumps(identity, default=plain))
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load` opens."""
         statistics = {STATISTICS_PREFIX + name: value for name, value in self.statistics.items()}
         header = self.describe() | {"provenance": self.provenance}
         MODEL_FILE.write(path, header, self.state_dict() | statistics)
+
+
+def tensor_digest(tensors: Mapping[str, Tensor], preface: str = "") -> str:
+    content = hashlib.sha256(preface.encode())
+    for name, value in sorted(tensors.items()):
+        content.update(name.encode() + value.cpu().float().numpy().tobytes())
+    return content.hexdigest()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, require_choice
 from quarterturn.settings import require_integer
 
@@ -44,7 +45,7 @@ class Preprocessing:
         require_choice("interpolation", self.interpolation, _FILTERS)
         require_choice("mirror", self.mirror, (True, False))
         if self.augmentation is None:
-            object.__setattr__(self, "augmentation", "pad-crop" if self.size <= 64 else "resized-crop")
+            object.__setattr__(self, "augmentation", "pad-crop" if self.small else "resized-crop")
         require_choice("augmentation", self.augmentation, ("pad-crop", "resized-crop"))
         for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
@@ -53,6 +54,10 @@ class Preprocessing:
             raise InputError("mean and std must each be three finite numbers, one per channel")
         if min(self.std) <= 0:
             raise InputError(f"std must be positive, not {self.std}")
+
+    @property
+    def small(self) -> bool:
+        return self.size <= SMALL_SIDE
 
     def fit(self, image: np.ndarray) -> np.ndarray:
         """uint8 (H, W, 3) to (size, size, 3). A picture of that size passes through unchanged."""

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quarterturn.data.pixels import Images, each_image
+from quarterturn.data.pixels import SMALL_SIDE, Images, each_image
 from quarterturn.errors import InputError, look_up, require_choice
 from quarterturn.settings import require_integer, require_seed
 from quarterturn.shifts import blur, digital, noise, weather
 
-# Up to this short side a picture gets the 32 px parameters; the 224 px ones would erase it.
-SMALL_SIDE = 64
 # Batches of this many pixels keep the float intermediates in cache.
 _BATCH_PIXELS = 1 << 15
 

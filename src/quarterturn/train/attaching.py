@@ -12,17 +12,16 @@ from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.train.checkpoint import Output
-from quarterturn.train.cost import forward_flops
+from quarterturn.train.cost import affordable_images, forward_flops
 from quarterturn.train.joint import JointTraining
 from quarterturn.train.rate import STRETCH, measure_rate
 from quarterturn.train.recipes import LARGE_BRANCH, SMALL_BRANCH, Recipe
 from quarterturn.train.rotation_check import check_rotation
-from quarterturn.train.source_statistics import source_statistics
+from quarterturn.train.source_statistics import record_statistics
 
 FEWEST_IMAGES = 16
 # Operations for fitting the branch: on 2 cores, about 90 s for small pictures and 4 minutes for large.
 _FITTING_FLOPS = {SMALL_BRANCH: 4e13, LARGE_BRANCH: 1.2e14}
-_MEASURING_FLOPS = 2e12
 _MOST_EPOCHS = 40
 
 
@@ -53,7 +52,7 @@ class Attachment:
             training = JointTraining(model, self.fitting, recipe, *arguments, "branch", steps)
             training.run(output.checkpoint("branch"), progress)
         # Before fine-tuning, which should have every labelled picture.
-        held_out = self._sample(self.held_out, self._affordable(4, 50, 500))
+        held_out = self._sample(self.held_out, affordable_images(model, 4, 50, 500))
         check = partial(check_rotation, model, held_out, np.stack(self._sample(self.fitting, 200)))
         (model.rotation_check,) = self.backend.map(check, [self.backend], model.preprocessing.size)
         if finetune:
@@ -73,10 +72,6 @@ class Attachment:
             np.clip(steps, 50, max(_MOST_EPOCHS * math.ceil(len(self.fitting) / recipe.batch_size), 50))
         )
 
-    def _affordable(self, passes: int, least: int, most: int) -> int:
-        """How many pictures a measurement can take, at that many forward passes each."""
-        return int(np.clip(_MEASURING_FLOPS / (passes * (self.trunk_flops + self.branch_flops)), least, most))
-
     def _sample(self, data: ImageSet, count: int) -> list[np.ndarray]:
         _, images = data.read_all(range(min(count, len(data))), self.model.preprocessing.fit)
         if not images:
@@ -87,12 +82,8 @@ class Attachment:
         model, backend = self.model, self.backend
 
         def rate() -> None:
-            count = self._affordable(12, 3 * STRETCH, 16 * STRETCH)
+            count = affordable_images(model, 12, 3 * STRETCH, 16 * STRETCH)
             model.lr = measure_rate(model, held_out[:count], backend, self.seed)
 
-        def statistics() -> None:
-            count = min(self._affordable(1, 200, 5000), len(self.fitting))
-            batches = self.fitting.read(range(count), model.preprocessing.fit, 16)
-            model.statistics = source_statistics(model, (np.stack(part) for _, part in batches), backend)
-
+        statistics = partial(record_statistics, model, self.fitting, backend)
         backend.map(operator.call, [statistics, *[rate] * with_rate], model.preprocessing.size)

@@ -5,6 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from quarterturn.models.model import Model
 
+_MEASURING_FLOPS = 2e12
+
 
 def forward_flops(model: Model) -> tuple[int, int]:
     """Operations for one picture in the trunk, and in a branch."""
@@ -14,3 +16,8 @@ def forward_flops(model: Model) -> tuple[int, int]:
             x = part(x.detach().clone())
         counts.append(max(counter.get_total_flops(), 1))
     return counts[0], counts[1]
+
+
+def affordable_images(model: Model, passes: float, least: int, most: int) -> int:
+    """How many pictures a measurement can take, at that many forward passes each."""
+    return int(min(max(_MEASURING_FLOPS / (passes * sum(forward_flops(model))), least), most))

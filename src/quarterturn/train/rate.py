@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from quarterturn.adapt.learner import Learner
-from quarterturn.adapt.methods import PAPER_LR, find_method
+from quarterturn.adapt.methods.ttt import PAPER_LR, TTT
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
+from quarterturn.objectives.rotation import Rotation
 
 STRETCH = 16
 # The mean KL divergence, in nats, that a stretch of 4-view steps may cause on other source pictures.
@@ -25,8 +26,8 @@ _RANGE = (1e-8, 1e-1)
 
 def measure_rate(model: Model, images: Sequence[np.ndarray], backend: Backend, seed: int) -> float:
     """The median, over stretches of the pictures, of the rate that causes the allowed drift."""
-    learner = Learner(model, find_method("ttt-online", {"views": 4}), backend)
-    source, rng = learner.weights.clone(), np.random.default_rng([2, seed])
+    method = TTT(name="ttt-online", task=Rotation(views=4))
+    learner, rng = Learner(model, method, backend), np.random.default_rng([2, seed])
     rates = [PAPER_LR]
     for start in range(0, max(len(images) - STRETCH + 1, 1), STRETCH):
         stream, probes = (
@@ -36,13 +37,13 @@ def measure_rate(model: Model, images: Sequence[np.ndarray], backend: Backend, s
         # To first order a stretch of steps is one step along the sum of their gradients.
         total = [torch.zeros_like(parameter) for parameter in learner.moving]
         for image in stream:
-            gradients = learner.gradients(*learner.method.objective.draw(model, image, rng))
+            gradients = method.gradients(learner, *method.task.draw(model, image, rng))
             total = [a + b for a, b in zip(total, gradients, strict=True)]
         before, rate = learner.predict(probes), rates[-1]
         for _ in range(_SEARCH_STEPS):
             learner.descend(total, rate)
             drift = _divergence(before, learner.predict(probes))
-            learner.weights.copy_(source)
+            learner.restore(learner.origin)
             # Drift grows with the square of the rate.
             change = math.sqrt(_ALLOWED_DRIFT / max(drift, 1e-12)) if math.isfinite(drift) else 0
             rate = float(np.clip(rate * np.clip(change, 0.03, 10), *_RANGE))

@@ -1,72 +1,150 @@
 """What the training domain looks like, to the eye and to the network."""
 
-from collections.abc import Iterable
-from functools import partial
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy import fft
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from scipy.cluster.vq import kmeans2
+from torch import Tensor
 
+from quarterturn.adapt.corrections.defects import noise_levels, remove_specks
+from quarterturn.adapt.corrections.spectrum import Spectrum, to_planes, transform
+from quarterturn.adapt.methods.eata import fisher_information
+from quarterturn.data.image_set import ImageSet
+from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
+from quarterturn.objectives.alignment import deviation, norm_layers, watching
+from quarterturn.train.cost import affordable_images
 
-# Orthonormal rows: grey, red - blue, red - 2 green + blue.
-_COLOUR_AXES = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])
-
-
-class _Moments:
-    """The running mean and variance of named quantities."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-        self.counts: dict[str, int] = {}
-
-    def add(self, name: str, values: Tensor) -> None:
-        mean = values.mean(0)
-        variance = (values - mean).square_().mean(0).cpu().double()
-        mean = mean.cpu().double()
-        self.sums[name] = self.sums.get(name, 0) + len(values) * torch.stack([mean, variance + mean**2])
-        self.counts[name] = self.counts.get(name, 0) + len(values)
-
-    def result(self) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for name, sums in self.sums.items():
-            mean, square = sums / self.counts[name]
-            found |= {
-                f"{name}/mean": mean.float(),
-                f"{name}/variance": (square - mean**2).clamp(min=0).float(),
-            }
-        return found
+_BATCH = 16
+# More classes than this are clustered into groups, each with this many pictures or so.
+_MOST_GROUPS, _PICTURES_A_GROUP = 16, 50
+# The whole domain counts as this many pictures of each group.
+_GROUP_PRIOR = 2
+# The share of source pictures that each limit leaves alone. Fine grey texture is easily taken for noise.
+_USUAL, _UNSPECKLED, _NOISELESS = 0.98, 0.8, [0.98, 0.9, 0.9]
+_LEAST_SPECKS, _LEAST_NOISE = 0.004, 0.004
+# Added to each profile number's variance, for those that never vary in the source.
+_RIDGE = 0.02
+_CONFIDENT = 0.8
 
 
-def source_statistics(model: Model, batches: Iterable[np.ndarray], backend: Backend) -> dict[str, Tensor]:
-    """The mean and variance, over the pictures, of three things.
+def record_statistics(model: Model, data: ImageSet, backend: Backend) -> None:
+    """Set `model.statistics`, from as fair a sample of the pictures as is affordable."""
+    order = np.random.default_rng(0).permutation(len(data))[: affordable_images(model, 0.5, 200, 5000)]
+    _, images = data.read_all(order, model.preprocessing.fit)
+    if not images:
+        raise InputError(f"too few of the images in {data.name} can be read")
+    fisher = fisher_information(model, images[: affordable_images(model, 2, 64, 2000)], backend)
+    model.statistics = source_statistics(model, images, backend) | {"fisher": fisher}
 
-    `spectrum`: each 2-D DCT coefficient on each colour axis. `probabilities`: the class outputs.
-    `norm/NAME`: each channel that enters a normalisation layer.
-    """
-    moments = _Moments()
-    # Not `backend.prepare`: fusing would hide the normalisation layers.
-    network = model.clone().to(backend.device)
 
-    def watch(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0]
-        # A LayerNorm has its channels last, unless it is one of the libraries' 2-D subclasses.
-        channels_last = isinstance(layer, nn.LayerNorm) and not type(layer).__name__.endswith("2d")
-        rows = x if channels_last else x.movedim(1, -1)
-        moments.add(f"norm/{name}", rows.reshape(-1, rows.shape[-1]))
+def source_statistics(model: Model, images: Sequence[np.ndarray], backend: Backend) -> dict[str, Tensor]:
+    """Means over the pictures, most of them for each group of classes that the model sees there."""
+    logits, mirrored, moments = _run_network(model, images, backend)
+    probabilities = logits.softmax(1)
+    groups = _group_classes(logits)
+    members = torch.zeros(len(images), int(groups.max()) + 1).index_add(1, groups, probabilities)
+    weights = members.T + _GROUP_PRIOR / len(images)
+    weights /= weights.sum(1, keepdim=True)
+    found = {
+        "images": torch.tensor(len(images)),
+        "mirror": torch.tensor(_mirror_keeps_classes(probabilities, mirrored.softmax(1))),
+        "groups/of_class": groups,
+        "groups/shares": members.mean(0),
+    }
+    for name, each in moments.items():
+        found[f"moments/{name}"] = by_group = torch.tensordot(weights, each, 1)
+        found[f"spread/{name}"] = _spread(each, torch.tensordot(members, by_group, 1))
+    return found | _picture_statistics(images, weights.numpy())
 
-    for name, layer in network.named_modules():
-        if isinstance(layer, _BatchNorm | nn.GroupNorm | nn.LayerNorm):
-            layer.register_forward_pre_hook(partial(watch, name))
-    count = 0
+
+def _run_network(
+    model: Model, images: Sequence[np.ndarray], backend: Backend
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Each picture's logits, its mirror image's, and its (2, channels) moments at each normalisation layer."""
+    network = backend.prepare(model)
+    layers = norm_layers(network)
+    logits, mirrored, moments = [], [], defaultdict(list)
+    latest: dict[str, Tensor] = {}
+
+    def note(name: str, x: Tensor) -> None:
+        latest[name] = torch.stack([x.mean(1), x.square().mean(1)], 1).cpu()
+
     with backend.predicting():
-        for pixels in batches:
-            spectrum = fft.dctn(pixels @ (_COLOUR_AXES.T / 255), axes=(1, 2), norm="ortho")
-            moments.add("spectrum", torch.from_numpy(spectrum))
-            logits = network(model.preprocessing.normalise(pixels, backend.device))
-            moments.add("probabilities", logits.softmax(1))
-            count += len(pixels)
-    return moments.result() | {"images": torch.tensor(count)}
+        for start in range(0, len(images), _BATCH):
+            inputs = model.preprocessing.normalise(np.stack(images[start : start + _BATCH]), backend.device)
+            with watching(layers, note):
+                logits.append(network(inputs).cpu())
+            mirrored.append(network(inputs.flip(3)).cpu())
+            for name, each in latest.items():
+                # Windowed attention folds each picture into several rows.
+                moments[name].append(each.view(len(inputs), -1, *each.shape[1:]).mean(1))
+    return torch.cat(logits), torch.cat(mirrored), {name: torch.cat(each) for name, each in moments.items()}
+
+
+def _group_classes(logits: Tensor) -> Tensor:
+    """Each class's group: itself, or else a cluster of classes that the same pictures excite."""
+    if logits.shape[1] <= _MOST_GROUPS:
+        return torch.arange(logits.shape[1])
+    responses = logits - logits.mean(0) - logits.mean(1, keepdim=True) + logits.mean()
+    points = torch.nn.functional.normalize(responses.T.double()).numpy()
+    count = int(np.clip(len(logits) // _PICTURES_A_GROUP, 1, _MOST_GROUPS))
+    with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which is dropped
+        _, labels = kmeans2(
+            points, points[np.linspace(0, len(points) - 1, count).astype(int)], minit="matrix"
+        )
+    return torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+
+
+def _spread(moments: Tensor, expected: Tensor) -> Tensor:
+    """The mean square by which one picture's content moves a layer's `deviation`."""
+    whole, small = moments.mean(0), 0.01
+    # A small share of each picture's excess, since in a stream's mean it acts to first order.
+    moved = whole + small * (moments - expected)
+    return torch.vmap(deviation, (0, None))(moved, whole).square().mean() / small**2
+
+
+def _mirror_keeps_classes(plain: Tensor, mirrored: Tensor) -> bool:
+    """False if mirroring costs much confidence overall, or confidently turns one class into another."""
+    confidence, answers = plain.max(1)
+    if mirrored.gather(1, answers[:, None]).mean() < 0.85 * confidence.mean():
+        return False
+    sure = confidence > _CONFIDENT
+    turned = sure & (mirrored.amax(1) > _CONFIDENT) & (mirrored.argmax(1) != answers)
+    of_class, turned_of_class = (
+        answers[chosen].bincount(minlength=plain.shape[1]) for chosen in (sure, turned)
+    )
+    one_class = ((turned_of_class >= 3) & (3 * turned_of_class >= of_class)).any()
+    return not (one_class or turned.sum() > max(0.02 * len(plain), 2))
+
+
+def _picture_statistics(images: Sequence[np.ndarray], weights: np.ndarray) -> dict[str, Tensor]:
+    energy = sum(transform(to_planes(image)) ** 2 for image in images) / np.float32(len(images))
+    spectrum = Spectrum(energy)
+
+    def measure(image: np.ndarray) -> tuple[np.ndarray | float, ...]:
+        planes = to_planes(image)
+        each = transform(planes)
+        spectral = spectrum.profile(each), spectrum.pool(each, spectrum.cells), spectrum.colour(each)
+        return *spectral, remove_specks(image)[1], noise_levels(planes)
+
+    profiles, cells, colours, specks, noise = map(np.array, zip(*map(measure, images), strict=True))
+    centred = profiles - profiles.mean(0)
+    covariance = centred.T @ centred / len(images) + _RIDGE * np.eye(profiles.shape[1])
+    distances = (centred * np.linalg.solve(covariance, centred.T).T).sum(1)
+    found = {
+        "spectrum/energy": energy,
+        "spectrum/cells": np.tensordot(weights, cells, 1),
+        "spectrum/colour": weights @ colours,
+        "profile/mean": profiles.mean(0),
+        "profile/covariance": covariance,
+        "profile/groups": weights @ profiles,
+        "limit/distance": np.quantile(distances, _USUAL),
+        "limit/specks": max(np.quantile(specks, _UNSPECKLED), _LEAST_SPECKS),
+        "limit/noise": np.quantile(noise, _NOISELESS, axis=0).diagonal(0, 0, 2).clip(min=_LEAST_NOISE),
+    }
+    return {name: torch.as_tensor(value) for name, value in found.items()}

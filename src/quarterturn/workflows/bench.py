@@ -2,9 +2,10 @@
 
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -13,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from quarterturn import __version__
+from quarterturn.adapt.method import Method
 from quarterturn.adapt.methods import DEFAULT_METHOD, find_method
 from quarterturn.data.atomic import PathLike, write_bytes
 from quarterturn.data.catalog import Benchmark, Data, open_benchmark
-from quarterturn.data.image_set import ImageSet
 from quarterturn.errors import InputError, require_choice, warn_skipped
-from quarterturn.evaluate.cells import Cell, Stream
+from quarterturn.evaluate.cells import Cell
+from quarterturn.evaluate.streams import Condition, plan_streams
 from quarterturn.evaluate.summary import summarise
 from quarterturn.evaluate.sweep import Sweep
 from quarterturn.kernels.backend import Backend
@@ -26,9 +28,9 @@ from quarterturn.kernels.workers import core_count
 from quarterturn.models.loading import ModelSource, as_model
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import plain
-from quarterturn.settings import listed, require_integer, require_seed
+from quarterturn.settings import listed, require_integer, require_known, require_seed
 from quarterturn.shifts.corruptions import CLEAN, REPORTED, corrupt, expand_shifts
-from quarterturn.shifts.orders import ORDERS, stream_indices
+from quarterturn.shifts.orders import ORDERS
 
 RESULTS_VERSION = 1
 
@@ -36,7 +38,7 @@ RESULTS_VERSION = 1
 def bench(
     model: ModelSource,
     data: Data,
-    methods: str | Sequence[str] = DEFAULT_METHOD,
+    methods: str | Method | Sequence[str | Method] = DEFAULT_METHOD,
     *,
     shifts: str | Sequence[str] | None = None,
     severities: int | Sequence[int] = 5,
@@ -53,7 +55,8 @@ def bench(
     """Score each method, and `none`, on each shift; return what `out`/results.json holds.
 
     `shifts` default to the 15 reported corruptions. Each stream has `limit` pictures: the same ones
-    for every shift, or with `distinct` different ones. `settings` go to every method.
+    for every shift, or with `distinct` different ones. `methods` are names or your own objects. A
+    setting goes to every method that has it, or with a name such as "tent.lr" to that one.
 
     >>> results = bench("cifar10-resnet26", "cifar10", ["ttt-online"], shifts="fog", limit=500, views=4)
     """
@@ -66,25 +69,19 @@ def bench(
     for level, seed in product(levels, seeds):
         require_integer("severity", level, 1, 5)
         require_seed(seed)
-    chosen = [find_method(name, settings) for name in dict.fromkeys(["none", *listed("methods", methods)])]
+    chosen = _configured(listed("methods", methods), settings)
     names = None if shifts is None else expand_shifts(listed("shifts", shifts), [CLEAN])
     backend, network = Backend.choose(device, precision), as_model(model)
-    for method in chosen:
-        if method.steps:
-            method.objective.check(network)
+    chosen = [method.for_model(network) for method in chosen]
     benchmark = open_benchmark(data)
     if benchmark.clean is not None:
         benchmark = replace(
             benchmark, clean=benchmark.clean.for_classes(network.classes, network.descriptions)
         )
 
-    streams = []
-    for part, (shift, level) in enumerate(_conditions(benchmark, names, levels)):
-        kind, pictures = _pictures(benchmark, shift, level, network)
-        corrupts = shift != CLEAN and pictures is benchmark.clean
-        for seed in seeds:
-            indices = stream_indices(pictures, stream, seed, limit, part if distinct else 0)
-            streams.append(Stream(shift, level, seed, kind, pictures, indices, corrupts))
+    wanted, condition_of = _wanted(benchmark, names, levels), cache(partial(_condition, benchmark, network))
+    plans = [plan_streams(wanted, condition_of, stream, seed, limit, distinct) for seed in seeds]
+    streams = [each for by_seed in zip(*plans, strict=True) for each in by_seed]
     sweep = Sweep(network, backend, None if out is None else Path(out))
     cells = [Cell(method, each) for each in streams for method in chosen]
     outcomes = sweep.run(cells, progress)
@@ -101,7 +98,7 @@ def bench(
             "classes": network.classes,
         },
         "data": {"name": benchmark.name, "limit": limit, "distinct": distinct, "skipped": skipped},
-        "methods": {m.name: m.settings() | {"lr": m.rate(network)} if m.steps else {} for m in chosen},
+        "methods": {m.name: m.settings() if m.adapts else {} for m in chosen},
         "stream": stream,
         "seeds": seeds,
         "provenance": _provenance(backend),
@@ -113,7 +110,30 @@ def bench(
     return json.loads(text)
 
 
-def _conditions(benchmark: Benchmark, names: list[str] | None, levels: list[int]) -> list[tuple[str, int]]:
+def _configured(methods: Sequence[str | Method], settings: Mapping[str, Any]) -> list[Method]:
+    """`none` and the given methods, each with the settings that are for it."""
+    found = list(dict.fromkeys(find_method(method, {}) for method in ["none", *methods]))
+    if len({method.name for method in found}) < len(found):
+        raise InputError("two methods have the same name; give each of your own a new one")
+    known = {
+        f"{prefix}{name}"
+        for m in found[1:] or found
+        for prefix in ("", f"{m.name}.")
+        for name in m.settings()
+    }
+    for name in settings.keys() - known:
+        require_known(
+            ", ".join(m.name for m in found[1:] or found), [name], {n for n in known if "." not in n}
+        )
+
+    def own(method: Method) -> dict[str, Any]:
+        keys = {f"{prefix}{name}": name for prefix in ("", f"{method.name}.") for name in method.settings()}
+        return {name: settings[key] for key, name in keys.items() if key in settings}
+
+    return [method.with_settings(own(method)) if method.adapts else method for method in found]
+
+
+def _wanted(benchmark: Benchmark, names: list[str] | None, levels: list[int]) -> list[tuple[str, int]]:
     if names is None:
         # Of a partly downloaded benchmark, whatever it holds.
         held = {name for name, _ in benchmark.released}
@@ -121,20 +141,20 @@ def _conditions(benchmark: Benchmark, names: list[str] | None, levels: list[int]
     return [(name, level) for name in names for level in ([0] if name == CLEAN else levels)]
 
 
-def _pictures(benchmark: Benchmark, shift: str, level: int, model: Model) -> tuple[str, ImageSet]:
-    """The kind of a stream, and the set that it draws on."""
+def _condition(benchmark: Benchmark, model: Model, shift: str, level: int) -> Condition:
     if read := benchmark.released.get((shift, level)):
-        return benchmark.kind, read().for_classes(model.classes, model.descriptions)
+        pictures = read().for_classes(model.classes, model.descriptions)
+        return Condition(shift, level, benchmark.kind, pictures, corrupts=False)
     if benchmark.clean is None:
         raise InputError(
             f"{benchmark.name} holds no {shift} images at severity {level}, and no clean ones to make "
             "them from; choose other shifts or severities"
         )
     if shift == CLEAN:
-        return CLEAN, benchmark.clean
+        return Condition(shift, level, CLEAN, benchmark.clean, corrupts=False)
     # Now, so that a download that it needs fails before any cell has run.
     corrupt(np.zeros((32, 32, 3), np.uint8), shift, level)
-    return "generated", benchmark.clean
+    return Condition(shift, level, "generated", benchmark.clean, corrupts=True)
 
 
 def _provenance(backend: Backend) -> dict[str, Any]:

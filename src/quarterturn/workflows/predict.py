@@ -28,7 +28,7 @@ def open_adapter(model: Model, state: Path | None, device: str, choices: Mapping
     saved = {"method": adapter.method.name, "seed": adapter.seed, "precision": adapter.backend.precision}
     saved |= adapter.method.settings()
     for name, value in choices.items():
-        if saved.get(name) != value and (adapter.method.steps or name == "method"):
+        if saved.get(name) != value and (adapter.method.adapts or name == "method"):
             raise InputError(
                 f"{state} was saved with {name}={saved.get(name)}, not {value}; "
                 "drop that option, or use a new state file"
@@ -42,7 +42,7 @@ def predict(
     """A row for each picture, as soon as it is known. `state` is saved each minute, and at the end."""
     require_integer("top", top, 1, len(model.classes))
     require_integer("every", every, 1)
-    adapts = adapter.method.steps > 0
+    adapts = adapter.method.adapts
     unadapted = Adapter(model, "none", device=adapter.backend.device) if adapts else None
     saved, seen = time.monotonic(), adapter.seen
     try:

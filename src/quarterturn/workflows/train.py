@@ -9,6 +9,7 @@ import torch
 from quarterturn.data.atomic import PathLike
 from quarterturn.data.catalog import Data, open_data
 from quarterturn.data.image_set import ImageSet
+from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, look_up, require_choice
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.building import PREACT_RESNET, build_model, numbered
@@ -22,11 +23,10 @@ from quarterturn.train.checkpoint import Output
 from quarterturn.train.joint import JointTraining
 from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, RECIPES, Recipe
 from quarterturn.train.relabelling import relabel
+from quarterturn.train.source_statistics import record_statistics
 
 _RECIPE_SETTINGS = [field.name for field in fields(Recipe)]
 _RESNET_SETTINGS = [field.name for field in fields(PreActResNet)]
-# Above this side the paper's ImageNet network is used: its CIFAR one would be far too slow.
-_LARGEST_CIFAR_SIDE = 64
 
 
 def train(
@@ -80,6 +80,7 @@ def train(
             if plan.rotation != "none":
                 model.add_rotation_branch(seed)
             JointTraining(model, pictures, plan, backend, seed).run(output.checkpoint("train"), progress)
+            record_statistics(model, pictures, backend)
     model.provenance["train"] = {"recipe": asdict(plan), "images": len(pictures), "seed": seed}
     output.finish(model)
     return model
@@ -89,7 +90,7 @@ def _new_model(pictures: ImageSet, classes: Sequence[str], settings: dict[str, A
     size, mirror = settings.pop("size", None), settings.pop("mirror", True)
     size = _natural_size(pictures) if size is None else size
     require_integer("size", size, 8, 4096)
-    if size <= _LARGEST_CIFAR_SIDE:
+    if size <= SMALL_SIDE:
         architecture = {"family": PREACT_RESNET, **asdict(PreActResNet(**settings))}
         return build_model(architecture, classes, Preprocessing(size, mirror=mirror), seed)
     require_known(f"the network for {size} px", settings, ["depth", "norm", "split"])

@@ -1,0 +1,1 @@
+"""Corrections to the pictures themselves, and the watch that decides when they are needed."""

@@ -1,0 +1,57 @@
+"""`memo`."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from quarterturn.adapt.batch_statistics import blend_statistics
+from quarterturn.adapt.learner import Learner
+from quarterturn.adapt.method import Method, Pictures
+from quarterturn.models.model import Model
+from quarterturn.objectives.augmix import augmix_views
+from quarterturn.objectives.entropy import entropy
+from quarterturn.settings import require_integer, require_rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class MEMO(Method):
+    """One SGD step on all the weights, down the entropy of the mean prediction over AugMix views.
+
+    Zhang et al., "MEMO: Test Time Robustness via Adaptation and Augmentation", NeurIPS 2022.
+    """
+
+    episodic: bool = True
+    views: int | None = None
+    lr: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.views is not None:
+            require_integer("views", self.views, 1, 4096)
+        require_rate("lr", self.lr or 0)
+
+    def for_model(self, model: Model) -> Self:
+        views, lr = (32, 5e-3) if model.preprocessing.small else (64, 2.5e-4)
+        return replace(self, views=self.views or views, lr=lr if self.lr is None else self.lr)
+
+    def prepare(self, network: Model) -> None:
+        blend_statistics(network, lambda _: 16 / 17)
+
+    def parameters(self, network: Model) -> list[nn.Parameter]:
+        return [*network.trunk.parameters(), *network.classifier.parameters()]
+
+    def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
+        assert self.views is not None and self.lr is not None
+        views = augmix_views(
+            np.asarray(images), np.zeros(self.views, int), learner.network.preprocessing, rng
+        )
+
+        def marginal_entropy() -> Tensor:
+            log_mean = learner.logits(views).log_softmax(1).logsumexp(0, keepdim=True) - math.log(len(views))
+            return entropy(log_mean).sum()
+
+        learner.descend(learner.gradients([marginal_entropy]), self.lr)
+        return learner.predict(images)

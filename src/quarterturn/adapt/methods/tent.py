@@ -1,0 +1,87 @@
+"""`tent`, on which the later entropy methods build."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quarterturn.adapt.batch_statistics import batch_norms, use_batch_statistics
+from quarterturn.adapt.learner import Learner
+from quarterturn.adapt.method import Pictures
+from quarterturn.adapt.methods.norm import Batched
+from quarterturn.adapt.optimizers import OPTIMIZERS
+from quarterturn.errors import InputError, require_choice
+from quarterturn.kernels.backend import Loss
+from quarterturn.models.model import Model
+from quarterturn.objectives.alignment import norm_layers
+from quarterturn.objectives.entropy import entropy
+from quarterturn.settings import require_rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tent(Batched):
+    """Answer a batch, then step the normalisation layers' scales and shifts down its mean entropy.
+
+    Wang et al., "Tent: Fully Test-Time Adaptation by Entropy Minimization", ICLR 2021.
+    """
+
+    lr: float | None = None
+    optimizer: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("optimizer", self.optimizer, (None, *OPTIMIZERS))
+        if self.lr is not None:
+            require_rate("lr", self.lr)
+
+    def defaults(self, model: Model) -> dict[str, Any]:
+        optimizer, lr = ("adam", 1e-3) if model.preprocessing.small else ("sgd", 2.5e-4)
+        return super().defaults(model) | {"optimizer": optimizer, "lr": lr}
+
+    def for_model(self, model: Model) -> Self:
+        if not self.parameters(model):
+            raise InputError(f"{self.name} trains normalisation layers, and the model has none; use auto")
+        return super().for_model(model)
+
+    def prepare(self, network: Model) -> None:
+        use_batch_statistics(network)
+
+    def layers(self, network: Model) -> list[nn.Module]:
+        return list(norm_layers(network).values())
+
+    def parameters(self, network: Model) -> list[nn.Parameter]:
+        return [parameter for layer in self.layers(network) for parameter in layer.parameters()]
+
+    def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
+        answers = self.predict(learner, images)
+        self.update(learner, entropy_gradient(learner, images, torch.ones(len(images)) / len(images)))
+        return answers
+
+    def update(self, learner: Learner, gradient: Tensor) -> None:
+        assert self.optimizer is not None and self.lr is not None
+        OPTIMIZERS[self.optimizer](learner, gradient, self.lr)
+
+
+def entropy_gradient(learner: Learner, images: Pictures, weights: Tensor) -> Tensor:
+    return weighted_gradient(learner, weights, lambda rows: entropy(learner.logits(np.asarray(images)[rows])))
+
+
+def weighted_gradient(learner: Learner, weights: Tensor, losses_of: Callable[[np.ndarray], Tensor]) -> Tensor:
+    """Of the weighted sum of each picture's loss. `losses_of` takes the numbers of some of the pictures.
+
+    Without BatchNorm the pictures are independent: those of no weight are left out, and the rest are
+    shared among the cores.
+    """
+
+    def loss(rows: np.ndarray) -> Tensor:
+        return (losses_of(rows) * weights[rows].to(learner.backend.device)).sum()
+
+    rows, size = np.arange(len(weights)), len(weights)
+    if not batch_norms(learner.network):
+        rows, size = rows[weights.numpy() != 0], 2 * learner.pass_size
+    losses: list[Loss] = [partial(loss, rows[at : at + size]) for at in range(0, len(rows), size)]
+    return learner.as_vector(learner.gradients(losses)) if losses else torch.zeros_like(learner.weights)

@@ -1,0 +1,32 @@
+"""What an adapter tells its user about the stream."""
+
+from dataclasses import dataclass
+
+from quarterturn.adapt.guard import Event
+
+
+@dataclass(frozen=True)
+class Status:
+    """`activity` is "off", "per-image", "watching" (for a shift) or "adapting".
+
+    `shift` is how far the recent pictures lie from the source domain, in standard deviations of a
+    source picture, if the method measures that. `events` are the latest of the guard's `alarms`.
+    `advice` says what would make the method work better.
+    """
+
+    method: str
+    seen: int
+    activity: str
+    shift: float | None
+    discarded: int
+    alarms: int
+    events: tuple[Event, ...]
+    advice: str | None
+
+    def __str__(self) -> str:
+        parts = [self.activity]
+        if self.shift is not None:
+            parts.append(f"shift {self.shift:.1f}")
+        if self.alarms:
+            parts.append(f"guard alarms {self.alarms:,}")
+        return ", ".join(parts)
