@@ -27,7 +27,7 @@ def main(model, folder, video):
                     stream.encode(av.VideoFrame.from_ndarray(np.rot90(image).copy(), format="rgb24"))
                 )
         container.mux(stream.encode())
-    command = ["predict", model, video, "--set", "views=4", "--format", "jsonl"]
+    command = ["predict", model, video, "--method", "ttt-online", "--set", "views=4", "--format", "jsonl"]
     output = subprocess.check_output([sys.executable, "-m", "quarterturn", *command], text=True)
     rows, truth = list(map(json.loads, output.splitlines())), np.array(data.classes)[data.labels[order]]
     for name, answers in (("none", [row["unadapted"] for row in rows]), ("ttt-online", rows)):

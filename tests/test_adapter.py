@@ -90,7 +90,7 @@ def test_unusable_pixels_are_refused(model, images, cause):
 )
 def test_wrong_settings_name_their_cause(model, options, cause):
     with pytest.raises(qt.InputError, match=cause):
-        qt.Adapter(model, **options)
+        qt.Adapter(model, **{"method": "ttt-online"} | options)
 
 
 def test_a_model_without_a_branch_is_refused_with_the_remedy(classifier_only):

@@ -21,7 +21,7 @@ def test_the_class_outputs_stay_identical(attached, classifier_only, unseen):
 def test_the_branch_is_learnt_and_default_adaptation_helps(attached, letters):
     assert attached.rotation_check["verdict"] == "learnt" and attached.rotation_check["error"] < 25
     assert qt.Adapter(attached, "ttt-online").method.lr == attached.lr != 1e-3
-    results = qt.bench(attached, letters, shifts="impulse_noise,clean", limit=400, views=4)
+    results = qt.bench(attached, letters, "ttt-online", shifts="impulse_noise,clean", limit=400, views=4)
     shifted, clean = results["cells"][1::2]
     assert shifted["difference"] < 0 and clean["verdict"] != "worse"
 
@@ -30,15 +30,14 @@ def test_the_source_statistics_describe_the_pictures(model, unseen):
     one_picture = np.repeat(unseen.images[:1], 20, axis=0)
     statistics = qt.attach(model, one_picture).statistics
     x = model.preprocessing.normalise(one_picture[:1])
-    first_norm = "norm/trunk.group1.0.residual.norm1"
     stem = model.trunk.stem(x)[0].flatten(1).detach()
-    assert_close(statistics[f"{first_norm}/mean"], stem.mean(1), atol=1e-4, rtol=1e-4)
-    assert_close(statistics[f"{first_norm}/variance"], stem.var(1, correction=0), atol=1e-4, rtol=1e-4)
-    assert statistics["spectrum/mean"][0, 0, 0] == pytest.approx(
-        one_picture.mean() / 255 * 32 * 3**0.5, rel=1e-4
+    expected = torch.stack([stem.mean(1), stem.square().mean(1)]).expand(10, -1, -1)
+    assert_close(statistics["moments/trunk.group1.0.residual.norm1"], expected, atol=1e-4, rtol=1e-4)
+    assert statistics["spectrum/energy"].sum() == pytest.approx(
+        np.square(one_picture[0] / 255).sum(), rel=1e-4
     )
-    assert statistics["spectrum/variance"].max() < 1e-6
-    assert_close(statistics["probabilities/mean"], model(x).softmax(1)[0].detach(), atol=1e-5, rtol=0)
+    assert_close(statistics["groups/shares"], model(x).softmax(1)[0].detach(), atol=1e-5, rtol=0)
+    assert all(value.isfinite().all() for value in statistics.values())
 
 
 def test_a_trained_branch_and_its_rate_are_kept(model, unseen):

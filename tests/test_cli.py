@@ -180,3 +180,11 @@ def test_the_demo_trains_and_recovers_accuracy(tmp_path):
     results = demo(tmp_path, images=2400)
     assert results["cells"][0]["error"] < 20 and results["means"][1]["difference"] < 0
     assert qt.load(tmp_path / "letters.safetensors").rotation is not None
+
+
+def test_predict_says_what_adaptation_is_doing(cli, model_file, unseen, tmp_path):
+    np.save(tmp_path / "frames.npy", qt.corrupt(unseen.images[:64], "impulse_noise"))
+    status, _, said = cli("predict", model_file, tmp_path / "frames.npy")
+    assert status == 0 and ": adapting, shift " in said.splitlines()[0] and "auto changed" in said
+    said = cli("predict", model_file, tmp_path / "frames.npy", "--set", "lr=0.5")[2]
+    assert "the guard reset after image 32: " in said

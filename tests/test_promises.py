@@ -16,7 +16,18 @@ from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.methods import METHODS
 
 every_method = pytest.mark.parametrize("method", METHODS)
+unbatched = pytest.mark.parametrize("method", [name for name, each in METHODS.items() if not each.batched])
+pytestmark = pytest.mark.filterwarnings("ignore:the model has no BatchNorm")
 seeds = st.integers(0, 2**40)
+
+
+@pytest.fixture(autouse=True)
+def short_periods(monkeypatch):
+    """So that six pictures are enough for auto to start and learn, and for the guard to look."""
+    monkeypatch.setattr("quarterturn.adapt.corrections.watch._FEWEST", 1)
+    monkeypatch.setattr("quarterturn.adapt.corrections.watch._CHANCE", 0)
+    monkeypatch.setattr("quarterturn.adapt.methods.auto._FIRST_WINDOW", 2)
+    monkeypatch.setattr("quarterturn.adapt.guard.PERIOD", 4)
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +37,10 @@ def stream(unseen):
 
 def adapter(model, method, **options):
     # 20 views make two shards, and the high rate makes any leak between pictures visible.
-    steps = min(METHODS[method].steps, 2)
-    return qt.Adapter(model, method, **{"views": 20, "steps": steps, "lr": 0.02, **options})
+    known = METHODS[method].settings()
+    quick = {"views": 20, "steps": min(known.get("steps", 0), 2), "lr": 0.02, "batch_size": 2, "guard": True}
+    chosen = {name: value for name, value in (quick | options).items() if name in (*known, "seed", "device")}
+    return qt.Adapter(model, method, **chosen)
 
 
 def same(a, b):
@@ -61,7 +74,7 @@ assert state() == before and callable(quarterturn.train)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@every_method
+@unbatched
 @given(cuts=st.lists(st.integers(0, 6), max_size=3), seed=seeds)
 def test_answers_do_not_depend_on_how_the_stream_is_cut(model, stream, method, cuts, seed):
     pieces = adapter(model, method, seed=seed)
@@ -69,19 +82,20 @@ def test_answers_do_not_depend_on_how_the_stream_is_cut(model, stream, method, c
     same(answers, adapter(model, method, seed=seed)(stream))
 
 
-@every_method
+@unbatched
 @given(known=st.integers(1, 5))
 def test_answers_do_not_depend_on_later_pictures(model, stream, method, known):
     other_future = np.concatenate([stream[:known], 255 - stream[known:]])
     same(adapter(model, method)(other_future)[:known], adapter(model, method)(stream)[:known])
 
 
+@pytest.mark.parametrize("method", ["ttt", "auto-single", "memo"])
 @given(order=st.permutations(range(6)), seed=seeds)
-def test_an_episode_does_not_depend_on_the_other_pictures(model, stream, order, seed):
-    same(adapter(model, "ttt", seed=seed)(stream[order]), adapter(model, "ttt", seed=seed)(stream)[order])
+def test_an_episode_does_not_depend_on_the_other_pictures(model, stream, method, order, seed):
+    same(adapter(model, method, seed=seed)(stream[order]), adapter(model, method, seed=seed)(stream)[order])
 
 
-@pytest.mark.parametrize("method", ["ttt", "ttt-online"])
+@pytest.mark.parametrize("method", ["ttt", "ttt-online", "auto", "memo"])
 def test_the_seed_and_the_steps_matter(model, stream, method):
     first = adapter(model, method, seed=0)(stream)
     assert (first - adapter(model, method, seed=1)(stream)).abs().max() > 1e-3
@@ -120,26 +134,27 @@ def test_bad_input_leaves_the_state_as_it_was(model, stream, monkeypatch, method
     same(troubled(stream), calm(stream))
 
 
-@pytest.mark.parametrize("method", ["ttt", "ttt-online"])
-@given(after=st.integers(0, 5))
+@pytest.mark.parametrize("method", ["ttt", "ttt-online", "auto", "tent", "roid"])
+@pytest.mark.parametrize("after", [0, 1])
 def test_an_interrupt_leaves_the_state_as_it_was(model, stream, method, after):
-    troubled, descend, calls = adapter(model, method), Learner.descend, iter(range(99))
+    name = "descend" if method.startswith("ttt") else "move"
+    troubled, update, calls = adapter(model, method), getattr(Learner, name), iter(range(99))
 
-    def interrupted(self, gradients, rate):
-        descend(self, gradients, rate)
+    def interrupted(*arguments):
+        update(*arguments)
         if next(calls) == after:
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "descend", interrupted)
+        patch.setattr(Learner, name, interrupted)
         troubled(stream)
     same(troubled(stream), adapter(model, method)(stream))
 
 
-@pytest.mark.parametrize("method", ["ttt", "ttt-online"])
+@pytest.mark.parametrize("method", ["ttt", "ttt-online", "auto", "tent", "memo"])
 @pytest.mark.parametrize("lr", [1e30, 1e38])
 def test_no_non_finite_value_enters_the_weights(model, stream, method, lr):
-    reckless = adapter(model, method, lr=lr, steps=3)
+    reckless = adapter(model, method, lr=lr, steps=3, optimizer="sgd")
     with pytest.warns(UserWarning, match="diverged"):
         assert reckless(stream).isfinite().all()
     assert reckless.discarded > 0

@@ -56,6 +56,9 @@ class Adapter:
         self.backend = Backend.choose(device, precision)
         self._source = load(model)
         self.method = chosen.for_model(self._source)
+        self._advice = self.method.advice(self._source)
+        if self._advice:
+            warnings.warn(self._advice, stacklevel=2)
         self._learner = self._new_learner()
         self._idle_learners = [self._learner]
         self._turn = threading.RLock()
@@ -72,17 +75,8 @@ class Adapter:
         """How large the shift is, and what adaptation and its guard are doing."""
         with self._turn:
             activity, shift = self.method.report(self._learner)
-            guard, advice = self._guard, self.method.advice(self._source)
-            return Status(
-                self.method.name,
-                self.seen,
-                activity,
-                shift,
-                self.discarded,
-                guard.alarms,
-                guard.events,
-                advice,
-            )
+            alarms = self._guard.alarms, self._guard.events
+            return Status(self.method.name, self.seen, activity, shift, self.discarded, *alarms, self._advice)
 
     def __call__(self, images: Images) -> Tensor:
         """Float32 probabilities (N, classes) for the stream's next pictures."""
@@ -219,7 +213,7 @@ class Adapter:
             self._idle_learners.append(learner)
 
     def _step(self, learner: Learner, images: Pictures, key: int) -> tuple[Tensor, bool]:
-        """The probabilities, and whether the step was sound. One that leaves anything non-finite is undone."""
+        """The probabilities, and whether the step was sound. One that leaves a non-finite value is undone."""
         before = learner.state()
         answer = self.method.step(learner, images, np.random.default_rng([key, self.seed]))
         if answer.shape != (len(images), len(self.classes)):

@@ -61,7 +61,7 @@ class Method:
         return None
 
     def prepare(self, network: Model) -> Any:
-        """Run once on the private copy of the model, which it may change. The result is `learner.prepared`."""
+        """Run once on the model's private copy, which it may change. The result is `learner.prepared`."""
 
     def parameters(self, network: Model) -> Sequence[Tensor]:
         """The weights and buffers that `step` may change."""

@@ -123,7 +123,7 @@ class Window:
                 self.learner.logits(self.images)
 
     def alignment(self, sample: int | None) -> Tensor:
-        """The L1 distance of the layers' input moments from the source's (after ActMAD, Mirza et al. 2023)."""
+        """The L1 distance of the layers' input moments from the source's, as in ActMAD (Mirza et al.)."""
         targets, found = self.targets, {}
         with watching(targets.aligned, lambda name, x: found.update({name: moments(x)})):
             probabilities = self.learner.logits(self.images[:sample]).detach().softmax(1)

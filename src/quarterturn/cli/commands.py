@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Annotated, Literal
@@ -116,6 +117,8 @@ def attach(
     ready = attach(model, data, out=out, finetune=finetune, steps=steps, seed=seed, progress=True, **options)
     assert ready.rotation_check is not None
     print(ready.rotation_check["explanation"])
+    if not ready.statistics["mirror"]:
+        print("mirroring changes the class of these images, so auto will not average over mirror images")
     rate = "the paper's" if ready.lr is None else f"{ready.lr:g}"
     print(f"wrote {out}: split after {ready.architecture['split']}, test-time learning rate {rate}")
 
@@ -145,7 +148,7 @@ def predict(
     inputs
         Image files, folders, CSVs, .npy arrays, videos, live URLs, or - for paths on standard input.
     method
-        none, ttt or ttt-online (the default).
+        auto (the default), auto-single, none, ttt, ttt-online, norm, tent, memo, eata, sar, deyo or roid.
     state
         A file that carries adaptation from run to run.
     top
@@ -153,7 +156,7 @@ def predict(
     every
         Use only each Nth frame of a video.
     settings
-        NAME=VALUE: lr, steps, views, rotation.
+        NAME=VALUE, such as lr=1e-4 or guard=true; a wrong name lists the method's.
     """
     from quarterturn import Adapter, load
     from quarterturn.workflows.predict import open_adapter, predict
@@ -167,12 +170,12 @@ def predict(
     choices |= parse_settings(settings, signature(Adapter).parameters)
     network = load(model, **loading.keywords())
     adapter = open_adapter(network, state, compute.device, choices)
-    count = changed = 0
-    with closing(predict(network, adapter, inputs, state, top, every)) as rows:
+    count, changed, tell = 0, 0, partial(print, file=sys.stderr)
+    with closing(predict(network, adapter, inputs, state, tell, top, every)) as rows:
         for count, row in enumerate(rows, 1):
             print(format_row(row, format, first=count == 1), flush=True)
             changed += row["label"] != row["unadapted"]["label"]
-    print(f"{count:,} images; {adapter.method.name} changed {changed:,} answers", file=sys.stderr)
+    tell(f"{count:,} images; {adapter.method.name} changed {changed:,} answers; status: {adapter.status}")
 
 
 @app.command
@@ -182,7 +185,7 @@ def bench(
     /,
     *,
     out: Path,
-    methods: str = "ttt-online",
+    methods: str = "auto",
     shifts: str | None = None,
     severities: str = "5",
     stream: str = "shuffled",
@@ -204,21 +207,21 @@ def bench(
     out
         The folder for results.json and the per-image records.
     methods
-        Any of none, ttt and ttt-online, joined by commas; none is always run.
+        Any that predict takes, joined by commas; none is always run.
     shifts
         all (the 15 reported, the default), extra (the 4 for tuning), clean, or corruptions' names.
     severities
         From 1 to 5, joined by commas.
     stream
-        The order of the images, shuffled or stored.
+        The order: shuffled, stored, sorted (by class), bursts, gradual, continual or mixed.
     limit
-        Images in each stream; by default all.
+        Images for each shift; by default all.
     distinct
         Give each shift different images.
     seeds
         One run for each, joined by commas.
     settings
-        NAME=VALUE for every method: lr, steps, views, rotation.
+        NAME=VALUE for every method that has that setting, or METHOD.NAME=VALUE for one.
     """
     from quarterturn import bench, load
 

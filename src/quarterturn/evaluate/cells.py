@@ -63,7 +63,8 @@ def run_cell(
     adapter = Adapter(model, method, seed=stream.seed, precision=backend.precision, device=backend.device)
     # Short calls, so that progress shows and Ctrl-C is soon obeyed.
     call_size = method.span * max(4 // method.span, 1) if method.adapts else 64
-    pictures, scores, played, seconds = stream.play(model.preprocessing.fit), [], [], 0.0
+    pictures, scores, seconds = stream.play(model.preprocessing.fit), [], 0.0
+    played: list[int] = []
     while call := dict(islice(pictures, call_size)):
         if cancelled.is_set():
             raise CancelledError

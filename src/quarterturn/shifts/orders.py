@@ -31,7 +31,7 @@ def stream_indices(data: ImageSet, order: str, seed: int, limit: int | None, par
 
 
 def burst_frame(image: np.ndarray, seed: int, position: int) -> np.ndarray:
-    """The picture as a hand-held camera's next frame: moved by up to 1/32 of its side, with a little noise."""
+    """The picture as a camera's next frame: moved by up to 1/32 of its side, with a little noise."""
     rng, reach = np.random.default_rng([4, position, seed]), max(len(image) // 32, 1)
     rows, columns = (
         (np.arange(side) + rng.integers(-reach, reach + 1)).clip(0, side - 1) for side in image.shape[:2]

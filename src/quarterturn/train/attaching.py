@@ -85,5 +85,7 @@ class Attachment:
             count = affordable_images(model, 12, 3 * STRETCH, 16 * STRETCH)
             model.lr = measure_rate(model, held_out[:count], backend, self.seed)
 
-        statistics = partial(record_statistics, model, self.fitting, backend)
+        def statistics() -> None:
+            record_statistics(model, self.fitting, backend)
+
         backend.map(operator.call, [statistics, *[rate] * with_rate], model.preprocessing.size)

@@ -65,7 +65,7 @@ def source_statistics(model: Model, images: Sequence[np.ndarray], backend: Backe
 def _run_network(
     model: Model, images: Sequence[np.ndarray], backend: Backend
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Each picture's logits, its mirror image's, and its (2, channels) moments at each normalisation layer."""
+    """Each picture's logits, its mirror image's, and its (2, channels) moments at each norm layer."""
     network = backend.prepare(model)
     layers = norm_layers(network)
     logits, mirrored, moments = [], [], defaultdict(list)
@@ -123,7 +123,7 @@ def _mirror_keeps_classes(plain: Tensor, mirrored: Tensor) -> bool:
 
 
 def _picture_statistics(images: Sequence[np.ndarray], weights: np.ndarray) -> dict[str, Tensor]:
-    energy = sum(transform(to_planes(image)) ** 2 for image in images) / np.float32(len(images))
+    energy = np.asarray(sum(transform(to_planes(image)) ** 2 for image in images) / len(images))
     spectrum = Spectrum(energy)
 
     def measure(image: np.ndarray) -> tuple[np.ndarray | float, ...]:

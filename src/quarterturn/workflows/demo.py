@@ -30,4 +30,6 @@ def demo(out: Path, seed: int = 0, images: int = 6000, progress: bool = False) -
         filter_norm=1,
     )
     unseen = render_characters(images // 12, 2 * seed + 1)
-    return bench(model, unseen, "ttt-online", shifts=_SHIFTS, seeds=seed, out=out, progress=progress, views=8)
+    return bench(
+        model, unseen, "ttt-online,auto", shifts=_SHIFTS, seeds=seed, out=out, progress=progress, views=8
+    )

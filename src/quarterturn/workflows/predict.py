@@ -1,7 +1,7 @@
 """`predict`: classify a stream of files, adapting on the way."""
 
 import time
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +37,39 @@ def open_adapter(model: Model, state: Path | None, device: str, choices: Mapping
 
 
 def predict(
-    model: Model, adapter: Adapter, inputs: Iterable[str], state: Path | None, top: int = 1, every: int = 1
+    model: Model,
+    adapter: Adapter,
+    inputs: Iterable[str],
+    state: Path | None,
+    tell: Callable[[str], None],
+    top: int = 1,
+    every: int = 1,
 ) -> Generator[dict[str, Any], None, None]:
-    """A row for each picture, as soon as it is known. `state` is saved each minute, and at the end."""
+    """A row for each picture, as soon as it is known. `state` is saved each minute, and at the end.
+
+    `tell` gets a line when adaptation starts or stops, and when the guard acts.
+    """
     require_integer("top", top, 1, len(model.classes))
     require_integer("every", every, 1)
     adapts = adapter.method.adapts
     unadapted = Adapter(model, "none", device=adapter.backend.device) if adapts else None
-    saved, seen = time.monotonic(), adapter.seen
+    saved, seen, status = time.monotonic(), adapter.seen, adapter.status
     try:
-        for batch in read_stream(inputs, model.preprocessing.fit, 8 if adapts else 64, every):
+        for batch in read_stream(
+            inputs, model.preprocessing.fit, max(adapter.method.span, 8) if adapts else 64, every
+        ):
             images = [picture.pixels for picture in batch]
             answers = _ranked(adapter(images), model, top)
             plain = _ranked(unadapted(images), model, 1) if unadapted else answers
             for picture, ranked, before in zip(batch, answers, plain, strict=True):
                 place = {"source": picture.source, "frame": picture.frame}
                 yield {**place, **ranked[0], "unadapted": before[0], "top": ranked}
+            earlier, status = status, adapter.status
+            for event in status.events:
+                if event.image > earlier.seen:
+                    tell(f"the guard {event}")
+            if status.activity != earlier.activity:
+                tell(f"by image {status.seen:,}: {status}")
             if state is not None and time.monotonic() - saved > _SAVE_SECONDS:
                 adapter.save(state)
                 saved = time.monotonic()

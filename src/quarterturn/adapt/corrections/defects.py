@@ -38,8 +38,8 @@ def _remove_specks(image: np.ndarray, out: np.ndarray, contrast: int) -> int:
                 around[6], around[7] = image[down, x, c], image[down, right, c]
                 value, darker, brighter = np.int32(image[y, x, c]), 0, 0
                 for neighbour in around:
-                    darker += neighbour < value - contrast
-                    brighter += neighbour > value + contrast
+                    darker += int(neighbour < value - contrast)
+                    brighter += int(neighbour > value + contrast)
                 if max(darker, brighter) >= _SPECK_NEIGHBOURS:
                     around.sort()
                     out[y, x, c] = (around[3] + around[4]) // 2

@@ -50,7 +50,7 @@ class Watch:
         return {_PREFIX + name: torch.from_numpy(np.asarray(value)) for name, value in vars(self).items()}
 
     def is_news(self, look: Look) -> bool:
-        """Remember the picture, unless it is blank or repeats a recent one: those would skew the statistics."""
+        """Remember the picture, unless it is blank or repeats a recent one, which would skew the means."""
         grey, side = look.coefficients[0], len(look.image)
         if np.square(grey[1:]).sum() < (_BLANK * side) ** 2:
             return False

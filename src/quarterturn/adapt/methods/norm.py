@@ -46,7 +46,7 @@ class Batched(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Batched):
-    """BatchNorm's mean and variance become rho * source + (1 - rho) * batch, rho = prior / (prior + batch size).
+    """BatchNorm's statistics become rho * source + (1 - rho) * batch, rho = prior / (prior + batch size).
 
     Schneider et al., "Improving Robustness against Common Corruptions by Covariate Shift Adaptation", 2020.
     """
