@@ -1,7 +1,7 @@
 """Studies of auto that bench has no order for.
 
-    python benchmarks/auto_studies.py ablation|empty_frames ATTACHED_CIFAR_MODEL OUT
-    python benchmarks/auto_studies.py day_and_night ATTACHED_MODEL CLASS_FOLDERS
+python benchmarks/auto_studies.py ablation|empty_frames ATTACHED_CIFAR_MODEL OUT
+python benchmarks/auto_studies.py day_and_night ATTACHED_MODEL CLASS_FOLDERS
 """
 
 import sys
@@ -55,15 +55,20 @@ def day_and_night(model, folder):
     """The same 300 photographs by day, by night, and by day again."""
     model = qt.load(model)
     data = open_data(folder, "test").for_classes(model.classes)
-    indices, day = data.read_all(np.random.default_rng(0).permutation(len(data))[:300], model.preprocessing.fit)
+    indices, day = data.read_all(
+        np.random.default_rng(0).permutation(len(data))[:300], model.preprocessing.fit
+    )
     labels, adapter, unadapted = data.labels[indices], qt.Adapter(model), qt.Adapter(model, "none")
     for title, images in (("day", day), ("night", apply_fault(day, "night", darkness=1.5)), ("day", day)):
-        answers, activities = zip(*[(adapter(image).argmax(), adapter.status.activity) for image in images], strict=True)
+        answers, activities = zip(
+            *[(adapter(image).argmax(), adapter.status.activity) for image in images], strict=True
+        )
         right, plain = np.array(answers) == labels, unadapted(images).argmax(1).numpy() == labels
         settled = max((at + 1 for at, each in enumerate(activities) if each != activities[-1]), default=0)
         print(f"{title}: {adapter.status}, from image {settled + 1}; accuracy, and unadapted:")
         for start, stop in ((0, 300), (0, 25), (25, 100), (100, 300)):
-            print(f"  images {start + 1} to {stop}: {right[start:stop].mean():.1%}, {plain[start:stop].mean():.1%}")
+            part = slice(start, stop)
+            print(f"  images {start + 1} to {stop}: {right[part].mean():.1%}, {plain[part].mean():.1%}")
 
 
 if __name__ == "__main__":

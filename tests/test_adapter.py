@@ -84,6 +84,8 @@ def test_unusable_pixels_are_refused(model, images, cause):
         ({"views": 0}, "views must be"),
         ({"views": 6, "rotation": "expand"}, "multiple of 4"),
         ({"lr": float("nan")}, "lr must be"),
+        ({"method": "memo", "lr": False}, "lr must be"),
+        ({"method": "auto", "repair": "no"}, "unknown repair"),
         ({"precision": "half"}, "unknown precision"),
         ({"device": "cuda:99"}, "no device"),
     ],

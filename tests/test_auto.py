@@ -107,7 +107,48 @@ def test_the_caller_may_reuse_one_array_for_every_frame(model, speckled):
     for image in speckled[:40]:
         frame[:] = image
         answers.append(adapter(frame))
-    assert_close(torch.cat(answers), qt.Adapter(model, repair=False)(speckled[:40]), atol=1e-5, rtol=0)
+    expected = qt.Adapter(model, repair=False)(speckled[:40])
+    assert_close(torch.cat(answers), expected, atol=1e-5, rtol=0)
+    refilled = (np.copyto(frame, image) or frame for image in speckled[:40])
+    assert_close(qt.Adapter(model, repair=False)(refilled), expected, atol=1e-5, rtol=0)
+
+
+def test_statistics_never_outlive_what_they_were_measured_through(model, letters, tmp_path):
+    assert not qt.load(model, preprocessing=replace(model.preprocessing, size=40)).statistics
+    assert qt.load(model, preprocessing=replace(model.preprocessing, mirror=True)).statistics
+    qt.Adapter(model).save(tmp_path / "state")
+    with pytest.raises(qt.InputError, match="another model"):
+        qt.Adapter.resume(tmp_path / "state", qt.attach(model, letters.images[:20]))
+
+
+def test_one_changed_bit_in_a_state_is_noticed(model, speckled, tmp_path):
+    adapter = qt.Adapter(model)
+    adapter(speckled[:20])
+    adapter.save(tmp_path / "state")
+    content = bytearray((tmp_path / "state").read_bytes())
+    content[-100] ^= 1
+    (tmp_path / "state").write_bytes(content)
+    with pytest.raises(qt.InputError, match="damaged"):
+        qt.Adapter.resume(tmp_path / "state", model)
+
+
+def test_a_transformer_may_put_the_pictures_on_its_second_axis(letters):
+    class TokensFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm, self.head = nn.Conv2d(3, 8, 6, 6), nn.LayerNorm(8), nn.Linear(8, 3)
+
+        def forward(self, x):
+            return self.head(self.norm(self.embed(x).flatten(2).permute(2, 0, 1)).mean(0))
+
+    model, images = (
+        qt.load(TokensFirst(), preprocessing=qt.Preprocessing(32), split="embed"),
+        letters.images[:20],
+    )
+    statistics = source_statistics(model, list(images), Backend.choose())
+    (by_group,) = (value for name, value in statistics.items() if name.startswith("moments/"))
+    expected = model.trunk(model.preprocessing.normalise(images)).mean((0, 2, 3))
+    assert_close(statistics["groups/shares"] @ by_group[:, 0], expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["auto", "auto-single"])

@@ -46,26 +46,31 @@ def test_a_killed_run_resumes_and_other_settings_do_not_reuse_it(model, unseen, 
     run_cell, ran, doomed = sweep.run_cell, [], {("ttt-online", "impulse_noise")}
 
     def counted(cell, *rest):
-        if (name := (cell.method.name, cell.stream.shift)) in doomed:
+        if (name := (cell.method.name, cell.stream.conditions[0].shift)) in doomed:
             raise KeyboardInterrupt
         ran.append(name)
         return run_cell(cell, *rest)
 
     monkeypatch.setattr(sweep, "run_cell", counted)
     with pytest.raises(KeyboardInterrupt):
-        qt.bench(model, unseen, out=tmp_path, **QUICK)
+        qt.bench(model, unseen, "ttt-online", out=tmp_path, **QUICK)
     kept = len(list(tmp_path.glob("records/*")))
     doomed.clear(), ran.clear()
-    resumed = qt.bench(model, unseen, out=tmp_path, **QUICK)
+    resumed = qt.bench(model, unseen, "ttt-online", out=tmp_path, **QUICK)
     assert kept >= 1 and len(ran) == 4 - kept
-    assert resumed["means"] == qt.bench(model, unseen, **QUICK)["means"]
+    untimed = {"seconds": 0}
+    assert (
+        resumed["means"][1] | untimed == qt.bench(model, unseen, "ttt-online", **QUICK)["means"][1] | untimed
+    )
     ran.clear()
-    qt.bench(model, unseen, out=tmp_path, lr=0.5, **QUICK)
+    qt.bench(model, unseen, "ttt-online", out=tmp_path, lr=0.5, **QUICK)
     assert [method for method, _ in ran] == ["ttt-online"] * 2
 
 
 def test_harm_is_flagged(model, unseen):
-    table = results_table(qt.bench(model, unseen, shifts="clean", limit=40, views=1, lr=5.0, rotation=1))
+    table = results_table(
+        qt.bench(model, unseen, "ttt-online", shifts="clean", limit=40, views=1, lr=5.0, rotation=1)
+    )
     assert "WORSE" in table and " none " in table
 
 

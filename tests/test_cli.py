@@ -68,7 +68,7 @@ def test_state_carries_adaptation_from_run_to_run(cli, model_file, frames, tmp_p
     status, _, errors = cli(
         "predict", model_file, frames[0], "--state", tmp_path / "state", "--method", "ttt"
     )
-    assert status == 2 and "saved with method=ttt-online" in errors
+    assert status == 2 and "saved with method=auto" in errors
     assert (tmp_path / "state").read_bytes() == saved
 
 
@@ -188,3 +188,11 @@ def test_predict_says_what_adaptation_is_doing(cli, model_file, unseen, tmp_path
     assert status == 0 and ": adapting, shift " in said.splitlines()[0] and "auto changed" in said
     said = cli("predict", model_file, tmp_path / "frames.npy", "--set", "lr=0.5")[2]
     assert "the guard reset after image 32: " in said
+
+
+def test_predict_gives_a_batch_method_whole_batches(cli, model, model_file, unseen, tmp_path):
+    np.save(tmp_path / "frames.npy", unseen.images[:20])
+    options = ["--method", "tent", "--set", "batch_size=3", "--set", "lr=0.02", "--format", "jsonl"]
+    rows = map(json.loads, cli("predict", model_file, tmp_path / "frames.npy", *options)[1].splitlines())
+    expected = qt.Adapter(model, "tent", batch_size=3, lr=0.02)(unseen.images[:20]).amax(1)
+    assert np.allclose([row["confidence"] for row in rows], expected, atol=1e-5)

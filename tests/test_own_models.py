@@ -12,6 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import quarterturn as qt
+from quarterturn.kernels.backend import Backend
+from quarterturn.train.source_statistics import source_statistics
 
 PHOTO = np.asarray(
     Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 13, 3), dtype=np.uint8)).resize(
@@ -77,6 +79,18 @@ def test_each_family_splits_keeps_its_outputs_adapts_and_reloads(tmp_path, sourc
     adapter = qt.Adapter(model, "ttt-online", lr=1e-4, views=2)
     assert adapter(PHOTO).isfinite().all() and adapter.discarded == 0
     assert not torch.equal(*(next(m.trunk.parameters()) for m in (adapter.snapshot(), model)))
+    if library == "timm":
+        photos = [model.preprocessing.fit(PHOTO // shade) for shade in range(1, 10)]
+        model.statistics = source_statistics(model, photos[:2], Backend.choose())
+        for method, settings in (
+            ("auto", {"gate": False, "rotate": False}),
+            ("roid", {}),
+            ("memo", {"views": 2}),
+        ):
+            adapter = qt.Adapter(model, method, **settings)
+            assert (
+                adapter(photos if method == "auto" else photos[:2]).isfinite().all() and not adapter.discarded
+            )
 
 
 def test_safetensors_weights_load_and_the_wrong_network_is_named(tmp_path):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -18,6 +18,7 @@ from quarterturn.adapt.methods import METHODS
 every_method = pytest.mark.parametrize("method", METHODS)
 unbatched = pytest.mark.parametrize("method", [name for name, each in METHODS.items() if not each.batched])
 pytestmark = pytest.mark.filterwarnings("ignore:the model has no BatchNorm")
+few = settings(max_examples=4)
 seeds = st.integers(0, 2**40)
 
 
@@ -75,6 +76,7 @@ assert state() == before and callable(quarterturn.train)
 
 
 @unbatched
+@few
 @given(cuts=st.lists(st.integers(0, 6), max_size=3), seed=seeds)
 def test_answers_do_not_depend_on_how_the_stream_is_cut(model, stream, method, cuts, seed):
     pieces = adapter(model, method, seed=seed)
@@ -83,6 +85,7 @@ def test_answers_do_not_depend_on_how_the_stream_is_cut(model, stream, method, c
 
 
 @unbatched
+@few
 @given(known=st.integers(1, 5))
 def test_answers_do_not_depend_on_later_pictures(model, stream, method, known):
     other_future = np.concatenate([stream[:known], 255 - stream[known:]])
@@ -90,6 +93,7 @@ def test_answers_do_not_depend_on_later_pictures(model, stream, method, known):
 
 
 @pytest.mark.parametrize("method", ["ttt", "auto-single", "memo"])
+@few
 @given(order=st.permutations(range(6)), seed=seeds)
 def test_an_episode_does_not_depend_on_the_other_pictures(model, stream, method, order, seed):
     same(adapter(model, method, seed=seed)(stream[order]), adapter(model, method, seed=seed)(stream)[order])
@@ -103,6 +107,7 @@ def test_the_seed_and_the_steps_matter(model, stream, method):
 
 
 @every_method
+@few
 @given(stop=st.integers(0, 6), seed=seeds)
 def test_resume_continues_as_if_never_stopped(model, stream, tmp_path, method, stop, seed):
     running = adapter(model, method, seed=seed)

@@ -96,7 +96,7 @@ def test_the_imagenet_setting_trains_on_class_folders(cli, class_folders, tmp_pa
         "split": "layer3",
     }
     assert {layer.num_groups for layer in model.modules() if hasattr(layer, "num_groups")} == {32}
-    views, _ = qt.Adapter(model).method.objective.draw(
+    views, _ = qt.Adapter(model, "ttt").method.task.draw(
         model, np.zeros((72, 72, 3), np.uint8), np.random.default_rng(0)
     )
     assert views.shape == (64, 72, 72, 3)

@@ -26,6 +26,12 @@ def require_rate(name: str, value: Any) -> None:
         raise InputError(f"{name} must be a finite float32 number of at least 0, not {value!r}")
 
 
+def require_optional_rates(owner: object, *names: str) -> None:
+    for name in names:
+        if getattr(owner, name) is not None:
+            require_rate(name, getattr(owner, name))
+
+
 def require_known(owner: str, settings: Iterable[str], known: Iterable[str]) -> None:
     names = sorted(known)
     for name in settings:

@@ -16,7 +16,7 @@ from quarterturn.adapt.guard import Guard
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Method, Pictures
 from quarterturn.adapt.methods import DEFAULT_METHOD, METHODS, find_method
-from quarterturn.adapt.state_file import STATE_FILE, pack, unpack
+from quarterturn.adapt.state_file import read_state, unpack, write_state
 from quarterturn.adapt.status import Status
 from quarterturn.data.atomic import PathLike
 from quarterturn.data.pixels import Images, each_image
@@ -113,6 +113,7 @@ class Adapter:
         with self._turn, torch.inference_mode(False):
             header = {
                 "model": self._source_digest,
+                "attachment": self._source.attachment_digest(),
                 "method": self.method.name,
                 "settings": self.method.settings(),
                 "seed": self.seed,
@@ -120,8 +121,7 @@ class Adapter:
                 "seen": self.seen,
                 "discarded": self.discarded,
             }
-            record, tensors = pack(self._learner, self._guard)
-            STATE_FILE.write(path, header | record, tensors)
+            write_state(path, header, self._learner, self._guard)
 
     @classmethod
     def resume(
@@ -137,10 +137,11 @@ class Adapter:
         A state holds no code, so a method of your own must be given again.
         """
         with torch.inference_mode(False):
-            header, tensors = STATE_FILE.read(path)
+            header, tensors = read_state(path)
             try:
                 source, name = as_model(model), header["method"]
-                if source.digest() != header["model"]:
+                attachment = source.attachment_digest()
+                if (source.digest(), attachment) != (header["model"], header.get("attachment", attachment)):
                     raise InputError(
                         f"{path} was saved from another model; give that one, or start a new state"
                     )
@@ -163,7 +164,9 @@ class Adapter:
             return Learner(self._source, self.method, self.backend, self.seed)
 
     def _chunks(self, images: Images) -> Iterator[list[np.ndarray]]:
-        fitted, span = map(self._source.preprocessing.fit, each_image(images)), self.method.span
+        # Copied, because the caller may fill the same array with the next frame.
+        fitted = (self._source.preprocessing.fit(image).copy() for image in each_image(images))
+        span = self.method.span
         while chunk := list(islice(fitted, max(_CHUNK // span, 1) * span)):
             yield chunk
 

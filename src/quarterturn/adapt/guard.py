@@ -55,8 +55,7 @@ class Guard:
     def observe(
         self, method: Method, learner: Learner, images: Pictures, probabilities: Tensor, seen: int
     ) -> "Guard":
-        # Copied, because the caller may fill the same array with the next frame.
-        pictures = (*self.pictures, *map(np.copy, images[-PERIOD:]))[-PERIOD:]
+        pictures = (*self.pictures, *images)[-PERIOD:]
         answers = (*self.answers, *probabilities.argmax(1).tolist())[-PERIOD:]
         if len(answers) < PERIOD:
             return replace(self, pictures=pictures, answers=answers)

@@ -1,5 +1,6 @@
 """An adapter's learnt state and its guard's, as the contents of a file."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -10,13 +11,16 @@ from torch import Tensor
 
 from quarterturn.adapt.guard import Event, Guard
 from quarterturn.adapt.learner import Learner, State, place_of
-from quarterturn.models.tensor_file import TensorFile
+from quarterturn.data.atomic import PathLike
+from quarterturn.errors import InputError
+from quarterturn.models.model import tensor_digest
+from quarterturn.models.tensor_file import TensorFile, plain
 
 STATE_FILE = TensorFile("adapter state", version=1)
 _MEMORY, _HAVEN, _PICTURES = "memory/", "haven/", "guard/pictures"
 
 
-def pack(learner: Learner, guard: Guard) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def write_state(path: PathLike, header: dict[str, Any], learner: Learner, guard: Guard) -> None:
     tensors = _named(learner, learner.state())
     if guard.haven is not None:
         tensors |= {_HAVEN + name: value for name, value in _named(learner, guard.haven).items()}
@@ -24,7 +28,22 @@ def pack(learner: Learner, guard: Guard) -> tuple[dict[str, Any], dict[str, Tens
         tensors[_PICTURES] = torch.from_numpy(np.stack(guard.pictures))
     counts = {"answers": guard.answers, "quiet": guard.quiet, "alarms": guard.alarms}
     record = {**counts, "haven": guard.haven is not None, "events": list(map(asdict, guard.events))}
-    return {"guard": record}, tensors
+    header = header | {"guard": record}
+    STATE_FILE.write(path, header | {"checksum": _checksum(header, tensors)}, tensors)
+
+
+def read_state(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    header, tensors = STATE_FILE.read(path)
+    if "checksum" in header and header["checksum"] != _checksum(header, tensors):
+        raise InputError(f"{path} is damaged: its checksum does not match; start a new state")
+    return header, tensors
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    own = {
+        name: value for name, value in header.items() if name not in ("kind", "format_version", "checksum")
+    }
+    return tensor_digest(tensors, json.dumps(own, default=plain))
 
 
 def unpack(learner: Learner, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Guard:

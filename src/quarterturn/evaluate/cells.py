@@ -34,11 +34,10 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """`records` has `index`, `part`, `label`, `prediction`, `confidence` and `loss`, in stream order."""
+    """`records`: `index`, `part`, `label`, `prediction`, `confidence`, `loss` and `discarded`."""
 
     records: dict[str, np.ndarray]
     seconds: float
-    discarded: int
     skipped: list[str] = field(default_factory=list)
     guard_events: list[dict[str, Any]] = field(default_factory=list)
 
@@ -65,13 +64,17 @@ def run_cell(
     call_size = method.span * max(4 // method.span, 1) if method.adapts else 64
     pictures, scores, seconds = stream.play(model.preprocessing.fit), [], 0.0
     played: list[int] = []
+    events: list[dict[str, Any]] = []
     while call := dict(islice(pictures, call_size)):
         if cancelled.is_set():
             raise CancelledError
-        began = time.perf_counter()
+        earlier, began = adapter.status, time.perf_counter()
         probabilities = adapter(np.stack(list(call.values()))).numpy()
         seconds += time.perf_counter() - began
-        scores.append(_score(probabilities, stream, list(call)))
+        discarded = np.zeros(len(call), np.int64)
+        discarded[-1] = (status := adapter.status).discarded - earlier.discarded
+        events += [asdict(event) for event in status.events if event.image > earlier.seen]
+        scores.append(_score(probabilities, stream, list(call)) | {"discarded": discarded})
         played += call
         advance(len(call))
     for condition, parts in stream.scored():
@@ -83,7 +86,7 @@ def run_cell(
     skipped = [
         data.skipped[str(data.images[i])] for data, i in zip(sets, stream.indices[missing], strict=True)
     ]
-    return Outcome(records, seconds, adapter.discarded, skipped, list(map(asdict, adapter.status.events)))
+    return Outcome(records, seconds, skipped, events)
 
 
 def _score(probabilities: np.ndarray, stream: Stream, places: list[int]) -> dict[str, np.ndarray]:

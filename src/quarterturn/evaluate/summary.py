@@ -40,7 +40,7 @@ def summarise(
             **score.condition.describe(),
             "seed": score.cell.stream.seed,
             **_paired([score]),
-            "discarded": score.own.discarded,
+            "discarded": int(score.own.records["discarded"].sum()),
             "guard_events": score.own.guard_events,
             "data_sha256": sweep.data_digest(score.condition.data),
             "records": sweep.records_name(score.cell) if sweep.folder else None,

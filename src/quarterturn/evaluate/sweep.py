@@ -14,7 +14,7 @@ from quarterturn.data.image_set import ImageSet
 from quarterturn.evaluate.cells import Cell, Outcome, run_cell
 from quarterturn.kernels.backend import Backend
 from quarterturn.kernels.workers import core_count, spread
-from quarterturn.models.model import Model, tensor_digest
+from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import TensorFile, plain
 from quarterturn.progress import progress_bar
 
@@ -27,7 +27,7 @@ class Sweep:
     def __init__(self, model: Model, backend: Backend, folder: Path | None) -> None:
         self.model, self.backend, self.folder = model, backend, folder
         self.model_digest = model.digest()
-        self._attached_digest = [tensor_digest(model.statistics), model.lr, model.rotation_check]
+        self._attached_digest = model.attachment_digest()
         self.data_digest = cache(ImageSet.digest)
 
     def records_name(self, cell: Cell) -> str:
@@ -82,4 +82,4 @@ def _write(path: Path, outcome: Outcome) -> None:
 def _read(path: Path) -> Outcome:
     header, tensors = RECORDS_FILE.read(path)
     records = {name: values.numpy() for name, values in tensors.items()}
-    return Outcome(records, header["seconds"], header["discarded"], header["skipped"], header["guard_events"])
+    return Outcome(records, header["seconds"], header["skipped"], header["guard_events"])

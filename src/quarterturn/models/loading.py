@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -55,7 +56,11 @@ def load(
         if len(names) != len(model.classes):
             raise InputError(f"the model has {len(model.classes)} classes, but {len(names)} names were given")
         model.classes, model.descriptions = tuple(names), ()
-    model.preprocessing = preprocessing or model.preprocessing
+    if preprocessing is not None:
+        old = model.preprocessing
+        if replace(preprocessing, mirror=old.mirror, augmentation=old.augmentation) != old:
+            model.statistics = {}  # they were measured through the old one
+        model.preprocessing = preprocessing
     return model
 
 

@@ -78,6 +78,10 @@ class Model(nn.Module):
         identity = [self.classes, asdict(self.preprocessing)]
         return tensor_digest(self.state_dict(), json.dumps(identity, default=plain))
 
+    def attachment_digest(self) -> str:
+        """SHA-256 of what `attach` measured."""
+        return tensor_digest(self.statistics, json.dumps([self.lr, self.rotation_check], default=plain))
+
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `load` opens."""
         statistics = {STATISTICS_PREFIX + name: value for name, value in self.statistics.items()}

@@ -23,6 +23,11 @@ def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: m for name, m in named if isinstance(m, kinds) and name.startswith(("trunk", "classifier"))}
 
 
+def has_channels_last(layer: nn.Module) -> bool:
+    """True of a LayerNorm, unless it is one of the libraries' 2-D subclasses."""
+    return isinstance(layer, nn.LayerNorm) and not type(layer).__name__.endswith("2d")
+
+
 @contextmanager
 def watching(layers: Mapping[str, nn.Module], watch: Callable[[str, Tensor], None]) -> Iterator[None]:
     """Call `watch` with each layer's name and input, as (pictures, positions, channels)."""
@@ -31,9 +36,7 @@ def watching(layers: Mapping[str, nn.Module], watch: Callable[[str, Tensor], Non
     def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() != owner:  # another core is running another loss
             return
-        # A LayerNorm has its channels last, unless it is one of the libraries' 2-D subclasses.
-        channels_last = isinstance(layer, nn.LayerNorm) and not type(layer).__name__.endswith("2d")
-        x = inputs[0] if channels_last else inputs[0].movedim(1, -1)
+        x = inputs[0] if has_channels_last(layer) else inputs[0].movedim(1, -1)
         watch(name, x.reshape(len(x), -1, x.shape[-1]))
 
     with ExitStack() as hooks:

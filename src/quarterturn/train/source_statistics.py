@@ -67,11 +67,13 @@ def _run_network(
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Each picture's logits, its mirror image's, and its (2, channels) moments at each norm layer."""
     network = backend.prepare(model)
-    layers = norm_layers(network)
+    axes = _picture_axes(network, images[0], backend)
+    layers = {name: network.get_submodule(name) for name in axes}
     logits, mirrored, moments = [], [], defaultdict(list)
     latest: dict[str, Tensor] = {}
 
     def note(name: str, x: Tensor) -> None:
+        x = x.movedim(axes[name], 0)
         latest[name] = torch.stack([x.mean(1), x.square().mean(1)], 1).cpu()
 
     with backend.predicting():
@@ -84,6 +86,22 @@ def _run_network(
                 # Windowed attention folds each picture into several rows.
                 moments[name].append(each.view(len(inputs), -1, *each.shape[1:]).mean(1))
     return torch.cat(logits), torch.cat(mirrored), {name: torch.cat(each) for name, each in moments.items()}
+
+
+def _picture_axes(network: Model, image: np.ndarray, backend: Backend) -> dict[str, int]:
+    """The axis that counts the pictures at each norm layer: some transformers put it second."""
+
+    def shapes(count: int) -> dict[str, torch.Size]:
+        found: dict[str, torch.Size] = {}
+        with (
+            backend.predicting(),
+            watching(norm_layers(network), lambda name, x: found.update({name: x.shape})),
+        ):
+            network(network.preprocessing.normalise(np.stack([image] * count), backend.device))
+        return found
+
+    one, two = shapes(1), shapes(2)
+    return {name: axis for name in one for axis in (0, 1) if one[name][axis] != two[name][axis]}
 
 
 def _group_classes(logits: Tensor) -> Tensor:

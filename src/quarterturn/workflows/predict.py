@@ -1,16 +1,18 @@
 """`predict`: classify a stream of files, adapting on the way."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from quarterturn.adapt.adapter import Adapter
+from quarterturn.adapt.method import Method
 from quarterturn.adapt.methods import DEFAULT_METHOD
 from quarterturn.data.atomic import require_writable
-from quarterturn.data.stream import read_stream
+from quarterturn.data.stream import Picture, read_stream
 from quarterturn.errors import InputError
 from quarterturn.models.model import Model
 from quarterturn.settings import require_integer
@@ -55,9 +57,7 @@ def predict(
     unadapted = Adapter(model, "none", device=adapter.backend.device) if adapts else None
     saved, seen, status = time.monotonic(), adapter.seen, adapter.status
     try:
-        for batch in read_stream(
-            inputs, model.preprocessing.fit, max(adapter.method.span, 8) if adapts else 64, every
-        ):
+        for batch in _batches(adapter.method, inputs, model, every):
             images = [picture.pixels for picture in batch]
             answers = _ranked(adapter(images), model, top)
             plain = _ranked(unadapted(images), model, 1) if unadapted else answers
@@ -78,6 +78,15 @@ def predict(
             adapter.save(state)
     if adapter.seen == seen:
         raise InputError("the input holds no readable images")
+
+
+def _batches(method: Method, inputs: Iterable[str], model: Model, every: int) -> Iterator[list[Picture]]:
+    """Whatever has been read so far; but full batches for a method whose answers depend on them."""
+    read = read_stream(inputs, model.preprocessing.fit, max(method.span, 8) if method.adapts else 64, every)
+    if not method.batched:
+        return read
+    pictures = chain.from_iterable(read)
+    return iter(lambda: list(islice(pictures, method.span)), [])
 
 
 def _ranked(probabilities: Tensor, model: Model, top: int) -> list[list[dict[str, Any]]]:

@@ -16,7 +16,7 @@ from quarterturn.adapt.methods.tent import Tent, entropy_gradient, weighted_grad
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.objectives.entropy import entropy_of, reliable_entropy
-from quarterturn.settings import require_rate
+from quarterturn.settings import require_optional_rates
 
 _FISHER_BATCH = 64
 
@@ -35,8 +35,7 @@ class EATA(Tent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("epsilon", "beta"):
-            require_rate(name, getattr(self, name) or 0)
+        require_optional_rates(self, "epsilon", "beta")
 
     def defaults(self, model: Model) -> dict[str, Any]:
         # The authors' values for 10 and for 1,000 classes, joined geometrically.

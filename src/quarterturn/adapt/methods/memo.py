@@ -13,7 +13,7 @@ from quarterturn.adapt.method import Method, Pictures
 from quarterturn.models.model import Model
 from quarterturn.objectives.augmix import augmix_views
 from quarterturn.objectives.entropy import entropy
-from quarterturn.settings import require_integer, require_rate
+from quarterturn.settings import require_integer, require_optional_rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class MEMO(Method):
         super().__post_init__()
         if self.views is not None:
             require_integer("views", self.views, 1, 4096)
-        require_rate("lr", self.lr or 0)
+        require_optional_rates(self, "lr")
 
     def for_model(self, model: Model) -> Self:
         views, lr = (32, 5e-3) if model.preprocessing.small else (64, 2.5e-4)

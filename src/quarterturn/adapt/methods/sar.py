@@ -12,9 +12,9 @@ from quarterturn.adapt.learner import Learner, State
 from quarterturn.adapt.method import Pictures
 from quarterturn.adapt.methods.tent import Tent, entropy_gradient
 from quarterturn.models.model import Model
-from quarterturn.objectives.alignment import norm_layers
+from quarterturn.objectives.alignment import has_channels_last, norm_layers
 from quarterturn.objectives.entropy import entropy_of, reliable_entropy
-from quarterturn.settings import require_rate
+from quarterturn.settings import require_optional_rates, require_rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class LowerTent(Tent):
     def layers(self, network: Model) -> list[nn.Module]:
         layers = norm_layers(network)
         if _is_transformer(network):
-            return list(layers.values())[: (len(layers) - 1) * 3 // 4]
+            return list(layers.values())[: max((len(layers) - 1) * 3 // 4, 1)]
         return [layer for name, layer in layers.items() if name.startswith("trunk")]
 
 
@@ -46,8 +46,8 @@ class SAR(LowerTent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("radius", "reset_below"):
-            require_rate(name, getattr(self, name) or 0)
+        require_rate("radius", self.radius)
+        require_optional_rates(self, "reset_below")
 
     def defaults(self, model: Model) -> dict[str, Any]:
         # The authors' 0.2 is for 1,000 classes.
@@ -79,4 +79,4 @@ class SAR(LowerTent):
 
 
 def _is_transformer(model: Model) -> bool:
-    return all(isinstance(layer, nn.LayerNorm) for layer in norm_layers(model).values())
+    return all(has_channels_last(layer) for layer in norm_layers(model).values())

@@ -19,7 +19,7 @@ from quarterturn.kernels.backend import Loss
 from quarterturn.models.model import Model
 from quarterturn.objectives.alignment import norm_layers
 from quarterturn.objectives.entropy import entropy
-from quarterturn.settings import require_rate
+from quarterturn.settings import require_optional_rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +35,7 @@ class Tent(Batched):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("optimizer", self.optimizer, (None, *OPTIMIZERS))
-        if self.lr is not None:
-            require_rate("lr", self.lr)
+        require_optional_rates(self, "lr")
 
     def defaults(self, model: Model) -> dict[str, Any]:
         optimizer, lr = ("adam", 1e-3) if model.preprocessing.small else ("sgd", 2.5e-4)

@@ -13,7 +13,7 @@ from quarterturn.adapt.method import Method, Pictures
 from quarterturn.kernels.backend import Loss
 from quarterturn.models.model import Model
 from quarterturn.objectives.rotation import Rotation
-from quarterturn.settings import require_integer, require_known, require_rate
+from quarterturn.settings import require_integer, require_known, require_optional_rates
 
 PAPER_LR = 1e-3
 
@@ -57,8 +57,7 @@ class TTT(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("steps", self.steps, 0)
-        if self.lr is not None:
-            require_rate("lr", self.lr)
+        require_optional_rates(self, "lr")
 
     @property
     def adapts(self) -> bool:
