@@ -14,6 +14,7 @@ from quarterturn.adapt.corrections.watch import MEMORY
 from quarterturn.adapt.learner import Learner
 from quarterturn.models.model import Model
 from quarterturn.objectives.alignment import beyond_chance, deviation, moments, norm_layers, watching
+from quarterturn.objectives.entropy import entropy
 
 # The source's spectrum counts as this many pictures of the stream.
 _SPECTRUM_PRIOR = 8
@@ -21,7 +22,10 @@ _SPECTRUM_PRIOR = 8
 # compound, and full corrections of the early layers amplify whatever replaced the lost detail.
 _DEEPEST_SHARE = 0.5
 # Against the rotation loss.
-_ALIGNMENT_WEIGHT = 6
+_ALIGNMENT_WEIGHT, _INFORMATION_WEIGHT = 6, 2
+# The information counts once the recent stream's rarest class has this share of its source frequency, and
+# the window's classes overlap the source's by this much. A little more of each gives it full weight.
+_RAREST, _OVERLAP, _RAMP = 0.35, 0.45, 0.15
 # Beyond the normalisation layers, only this many of the earliest weights move: a shift acts there first.
 _MOST_WEIGHTS = 2_000_000
 
@@ -75,7 +79,7 @@ class Window:
         self.learner, self.targets, self.images, self.memory = learner, targets, images, learner.memory
         self.count = float(self.memory.get("count", 0)) * (1 - 1 / MEMORY) ** len(images) + len(images)
         self.memory["count"] = torch.tensor(self.count)
-        # The share of the layers' deviation that `alignment` put down to the shift.
+        # The share of the layers' deviation that `loss` put down to the shift.
         self.trust = 1.0
 
     def measure_spectrum(self, spectrum: Spectrum) -> None:
@@ -122,11 +126,14 @@ class Window:
             with self.learner.backend.estimating():
                 self.learner.logits(self.images)
 
-    def alignment(self, sample: int | None) -> Tensor:
-        """The L1 distance of the layers' input moments from the source's, as in ActMAD (Mirza et al.)."""
+    def loss(self) -> Tensor:
+        """The L1 distance of the layers' input moments from the source's, as in ActMAD (Mirza et al.),
+        less the information in the answers.
+        """
         targets, found = self.targets, {}
         with watching(targets.aligned, lambda name, x: found.update({name: moments(x)})):
-            probabilities = self.learner.logits(self.images[:sample]).detach().softmax(1)
+            logits = self.learner.logits(self.images)
+        probabilities = logits.detach().softmax(1)
         if not targets.batch_norms:
             self._note_classes(probabilities)
         mixture, sameness = targets.mixture(probabilities), targets.sameness(probabilities)
@@ -138,7 +145,19 @@ class Window:
             )
             distances.append(trusts[-1] * offset.abs().mean())
         self.trust = float(np.mean(trusts))
-        return _ALIGNMENT_WEIGHT * torch.stack(distances).mean()
+        return _ALIGNMENT_WEIGHT * torch.stack(distances).mean() - self._information(logits, mixture)
+
+    def _information(self, logits: Tensor, mixture: Tensor) -> Tensor:
+        """High when each answer is sure and together they vary.
+
+        It would invent a class that is absent, so it counts only while all of them are common.
+        """
+        prior = self.targets.prior
+        rarest = float(((self.memory["mixture"] + 1e-3) / (prior + 1e-3)).min())
+        overlap = float(torch.minimum(mixture, prior).sum())
+        mixed = np.clip(min(rarest - _RAREST, overlap - _OVERLAP) / _RAMP, 0, 1)
+        together = entropy(logits.log_softmax(1).logsumexp(0, keepdim=True))[0]
+        return _INFORMATION_WEIGHT * mixed * (together - entropy(logits).mean())
 
     def _note_classes(self, probabilities: Tensor) -> None:
         self._blend("mixture", self.targets.mixture(probabilities))

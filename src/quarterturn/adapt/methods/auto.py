@@ -1,7 +1,6 @@
 """`auto`: our best for a stream."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +25,6 @@ from quarterturn.settings import require_rate
 _FIRST_WINDOW, _SMALL_PICTURES_WINDOW, _LARGE_PICTURES_WINDOW = 8, 32, 16
 # The rate falls with the square root of the pictures learnt from, counted in these, down to a floor.
 _SETTLING, _LEAST_RATE = 1000, 0.2
-# After this many pictures, a sample of each window is enough for the alignment loss.
-_EAGER, _SETTLED_SAMPLE = 256, 16
 
 
 class _Picture(NamedTuple):
@@ -51,7 +48,7 @@ class Auto(Corrective):
     filter: bool = True
     align: bool = True
     views: int = 16
-    lr: float = 1.5e-4
+    lr: float = 2e-4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,9 +142,7 @@ class Auto(Corrective):
             window.count_classes()
         if targets.batch_norms and self.align:
             window.renormalise()
-        losses: list[Loss] = [
-            partial(window.alignment, None if learnt < _EAGER else _SETTLED_SAMPLE)
-        ] * aligns
+        losses: list[Loss] = [window.loss] * aligns
         if losses := losses + self._rotation_losses(learner, window.images, rng):
             gradient = learner.as_vector(learner.gradients(losses))
             relative_sgd(learner, gradient, rate * window.trust)
