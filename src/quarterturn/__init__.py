@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from quarterturn.shifts.corruptions import corrupt
     from quarterturn.workflows.attach import attach
     from quarterturn.workflows.bench import bench
+    from quarterturn.workflows.diagnose import diagnose
     from quarterturn.workflows.train import train
 
 __version__ = "0.1.0"
 __all__ = [
     "TTT", "Adapter", "ImageSet", "InputError", "Learner", "Method", "Model", "Preprocessing",
-    "attach", "bench", "corrupt", "load", "read_image", "train",
+    "attach", "bench", "corrupt", "diagnose", "load", "read_image", "train",
 ]  # fmt: skip
 
 # Imported on first use, because PyTorch takes seconds to start and `--help` should not.
@@ -43,6 +44,7 @@ _HOMES = {
     "attach": "workflows.attach",
     "bench": "workflows.bench",
     "corrupt": "shifts.corruptions",
+    "diagnose": "workflows.diagnose",
     "load": "models.loading",
     "read_image": "data.decode",
     "train": "workflows.train",

@@ -5,14 +5,13 @@ from contextlib import closing
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 from quarterturn import __version__
 from quarterturn.cli.options import Compute, Loading, Settings, parse_integers, parse_settings
 from quarterturn.report.rows import format_row
-from quarterturn.report.table import results_table
 from quarterturn.settings import listed
 
 app = App(
@@ -37,7 +36,7 @@ def demo(*, out: Path = Path("runs/demo"), seed: int = 0) -> None:
     from quarterturn.workflows.demo import demo
 
     print("Training a small network on rendered letters, then shifting unseen ones.", file=sys.stderr)
-    print(results_table(demo(out, seed, progress=True)))
+    _show(demo(out, seed, progress=True), out)
 
 
 @app.command
@@ -205,7 +204,7 @@ def bench(
     data
         cifar10, cifar100, cifar10-c, cifar100-c, cifar10.1, or the path of labelled images.
     out
-        The folder for results.json and the per-image records.
+        The folder for results.json, report.html and the per-image records.
     methods
         Any that predict takes, joined by commas; none is always run.
     shifts
@@ -240,7 +239,72 @@ def bench(
         **compute.keywords(),
         **parse_settings(settings, signature(bench).parameters),
     )
-    print(results_table(results))
+    _show(results, out)
+
+
+@app.command
+def diagnose(
+    model: str,
+    data: str,
+    /,
+    *,
+    out: Path,
+    methods: str = "auto",
+    shifts: str | None = None,
+    severities: str = "5",
+    limit: int | None = None,
+    seed: int = 0,
+    settings: Settings = None,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Say whether adaptation helps on your images, and why. Without labels, say what can be known.
+
+    Parameters
+    ----------
+    model
+        cifar10-resnet26, timm:NAME, torchvision:NAME or a model file.
+    data
+        A name such as cifar10, or the path of images, with or without labels.
+    out
+        The folder for results.json and report.html.
+    methods
+        Any that predict takes, joined by commas.
+    shifts
+        Corruptions to apply, as for bench; by default the images are taken as they are.
+    limit
+        Images for each shift; by default up to 1,000.
+    settings
+        NAME=VALUE, as for bench.
+    """
+    from quarterturn import diagnose, load
+
+    network, levels = load(model, **loading.keywords()), parse_integers("severities", severities)
+    options = compute.keywords() | parse_settings(settings, signature(diagnose).parameters)
+    options |= {"shifts": shifts, "severities": levels, "limit": limit, "seed": seed}
+    _show(diagnose(network, data, methods, out=out, progress=True, **options), out)
+
+
+@app.command
+def report(folder: Path, /) -> None:
+    """Write report.html again, with its tables as CSV, Markdown and LaTeX and its figures as PDF.
+
+    Parameters
+    ----------
+    folder
+        The --out folder of bench, diagnose or demo.
+    """
+    from quarterturn.report.page import write_report
+
+    print(f"wrote {write_report(folder, exports=True)}, and the exports beside it")
+
+
+def _show(results: dict[str, Any], out: Path) -> None:
+    from quarterturn.report.table import results_table
+    from quarterturn.report.verdict import verdicts
+
+    print(results_table(results), "", *(sentence for _, sentence in verdicts(results)), sep="\n")
+    print(f"wrote {out / 'report.html'}", file=sys.stderr)
 
 
 @app.command

@@ -1,1 +1,1 @@
-"""Sweeps and paired statistics."""
+"""Sweeps, paired statistics, gradient alignment and theory."""

@@ -1,1 +1,1 @@
-"""Results as text."""
+"""Tables, figures and the HTML page, from saved results alone."""

@@ -21,7 +21,7 @@ def format_row(row: Row, style: str, first: bool) -> str:
     flat = _flatten(row)
     if style == "csv":
         text = io.StringIO()
-        cells = [_as_spreadsheet_text(value) for value in flat.values()]
+        cells = [as_spreadsheet_text(value) for value in flat.values()]
         # "\r\n" makes the writer quote a name that holds either character.
         csv.writer(text, lineterminator="\r\n").writerows([list(flat), cells] if first else [cells])
         return text.getvalue().removesuffix("\r\n").replace("\r\n", "\n", first)
@@ -41,7 +41,7 @@ def _flatten(row: Row) -> dict[str, Any]:
     return flat
 
 
-def _as_spreadsheet_text(value: Any) -> Any:
+def as_spreadsheet_text(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     starts_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if starts_formula or str(value).startswith(("\t", "\r")) else value

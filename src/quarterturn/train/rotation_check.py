@@ -21,15 +21,7 @@ def check_rotation(
     model: Model, held_out: Sequence[np.ndarray], sample: np.ndarray, backend: Backend
 ) -> dict[str, Any]:
     """The branch's error on all four turns of `held_out`, and a verdict: learnt, unlearnable or trivial."""
-    network = backend.prepare(model)
-    assert network.rotation is not None
-    wrong = 0
-    with backend.predicting():
-        for start in range(0, len(held_out), _BATCH):
-            views, turns = turn_views(np.stack(held_out[start : start + _BATCH]), "expand")
-            logits = network.rotation(network.trunk(model.preprocessing.normalise(views, backend.device)))
-            wrong += int((logits.argmax(1).cpu() != torch.from_numpy(turns)).sum())
-    error = 100 * wrong / (4 * len(held_out))
+    error = rotation_error(model, held_out, backend)
     measured = f"{error:.0f}% error on {len(held_out):,} held-out images, where guessing gives 75%"
     if giveaway := _giveaway(sample):
         verdict = "trivial"
@@ -46,6 +38,19 @@ def check_rotation(
     else:
         verdict, explanation = "learnt", f"rotation was learnt: {measured}"
     return {"verdict": verdict, "error": error, "images": len(held_out), "explanation": explanation}
+
+
+def rotation_error(model: Model, images: Sequence[np.ndarray], backend: Backend) -> float:
+    """In percent, over all four turns of each picture."""
+    network = backend.prepare(model)
+    assert network.rotation is not None
+    wrong = 0
+    with backend.predicting():
+        for start in range(0, len(images), _BATCH):
+            views, turns = turn_views(np.stack(images[start : start + _BATCH]), "expand")
+            logits = network.rotation(network.trunk(model.preprocessing.normalise(views, backend.device)))
+            wrong += int((logits.argmax(1).cpu() != torch.from_numpy(turns)).sum())
+    return 100 * wrong / (4 * len(images))
 
 
 def _giveaway(images: np.ndarray) -> str | None:

@@ -46,6 +46,11 @@ class Watch:
         kept = {f.name: memory[_PREFIX + f.name] for f in fields(cls) if _PREFIX + f.name in memory}
         return cls(**{name: v.numpy() if v.ndim else v.item() for name, v in kept.items()})  # type: ignore[arg-type]
 
+    @classmethod
+    def of_sample(cls, positions: np.ndarray, groups: np.ndarray) -> "Watch":
+        """As if it had seen all these pictures, and forgotten none."""
+        return cls(len(positions), positions.var(0).sum(), _hull_distance(positions.mean(0), groups))
+
     def written(self) -> dict[str, Tensor]:
         return {_PREFIX + name: torch.from_numpy(np.asarray(value)) for name, value in vars(self).items()}
 

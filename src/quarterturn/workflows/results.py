@@ -1,0 +1,51 @@
+"""What `bench` and `diagnose` record of a run, and how they save it."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from quarterturn import __version__
+from quarterturn.adapt.method import Method
+from quarterturn.data.atomic import PathLike, write_bytes
+from quarterturn.kernels.backend import Backend
+from quarterturn.kernels.workers import core_count
+from quarterturn.models.model import Model
+from quarterturn.models.tensor_file import plain
+from quarterturn.report.page import RESULTS_VERSION, write_report
+
+
+def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "numba", "pillow", "scipy")}
+    return {
+        "format_version": RESULTS_VERSION,
+        "model": {
+            "name": model.name,
+            "sha256": model.digest(),
+            "architecture": model.architecture,
+            "classes": model.classes,
+            # A branch that attach fitted comes with its own rate.
+            "jointly_trained": model.rotation is not None and model.lr is None,
+        },
+        "methods": {method.name: method.settings() if method.adapts else {} for method in methods},
+        "provenance": {
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "versions": {"quarterturn": __version__, "python": platform.python_version(), **libraries},
+            "platform": platform.platform(),
+            "cores": core_count(),
+            "device": str(backend.device),
+            "precision": backend.precision,
+        },
+    }
+
+
+def save_results(results: Mapping[str, Any], out: PathLike | None) -> dict[str, Any]:
+    """Write results.json and report.html, if there is a folder. Returns the results as the file has them."""
+    text = json.dumps(results, indent=1, default=plain)
+    if out is not None:
+        write_bytes(Path(out, "results.json"), text.encode())
+        write_report(out)
+    return json.loads(text)
