@@ -68,6 +68,17 @@ def test_clean_pictures_get_the_models_own_answers(model, fresh, order):
     assert adapter.status.activity == "watching" and adapter.snapshot().digest() == model.digest()
 
 
+def test_a_shift_that_costs_no_confidence_is_left_alone(model, fresh):
+    mild, untroubled = qt.corrupt(fresh.images[:120], "contrast", 3), model.clone()
+    untroubled.statistics["confidence"] = torch.tensor([0.1, 0.1])
+    troubled = model.clone()
+    troubled.statistics["confidence"] = torch.tensor([1.0, 0.01])
+    for each, activity in ((untroubled, "watching"), (troubled, "adapting")):
+        adapter = qt.Adapter(each)
+        adapter(mild)
+        assert adapter.status.activity == activity and adapter.status.shift > 1
+
+
 def test_it_follows_a_shift_that_comes_and_goes(network, fresh, speckled):
     adapter = qt.Adapter(network)
     adapter(fresh.images[:40])

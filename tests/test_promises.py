@@ -28,6 +28,7 @@ def short_periods(monkeypatch):
     monkeypatch.setattr("quarterturn.adapt.corrections.watch._FEWEST", 1)
     monkeypatch.setattr("quarterturn.adapt.corrections.watch._CHANCE", 0)
     monkeypatch.setattr("quarterturn.adapt.methods.auto._FIRST_WINDOW", 2)
+    monkeypatch.setattr("quarterturn.adapt.methods.auto._HARM", -99)
     monkeypatch.setattr("quarterturn.adapt.guard.PERIOD", 4)
 
 

@@ -53,6 +53,7 @@ def source_statistics(model: Model, images: Sequence[np.ndarray], backend: Backe
     found = {
         "images": torch.tensor(len(images)),
         "mirror": torch.tensor(_mirror_keeps_classes(probabilities, mirrored.softmax(1))),
+        "confidence": torch.stack([probabilities.amax(1).mean(), probabilities.amax(1).std(correction=0)]),
         "groups/of_class": groups,
         "groups/shares": members.mean(0),
     }

@@ -39,7 +39,7 @@ class Repairer:
         self.spectrum = Spectrum(statistics["spectrum/energy"].numpy())
         self._most_specks = float(statistics["limit/specks"])
         self._most_noise = statistics["limit/noise"].numpy()
-        self._farthest = float(statistics["limit/distance"])
+        self.farthest = float(statistics["limit/distance"])
         self._mean = statistics["profile/mean"].numpy()
         covariance = statistics["profile/covariance"].numpy()
         # Axes on which the source has unit variance and the shift is uncorrelated.
@@ -52,7 +52,7 @@ class Repairer:
         return self._look(image, to_planes(image))
 
     def is_unusual(self, look: Look) -> bool:
-        return bool(look.position @ look.position > self._farthest)
+        return bool(look.position @ look.position > self.farthest)
 
     def repair(self, look: Look) -> np.ndarray:
         # A faint picture's noise will be amplified with it.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quarterturn.adapt.corrections.repair import Look, Repairer
 from quarterturn.adapt.corrections.spectrum import to_planes, transform
-from quarterturn.adapt.corrections.watch import Watch
+from quarterturn.adapt.corrections.watch import MEMORY, Watch
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Pictures
 from quarterturn.adapt.methods.auto_single import Corrective, has_statistics
@@ -25,6 +25,8 @@ from quarterturn.settings import require_rate
 _FIRST_WINDOW, _SMALL_PICTURES_WINDOW, _LARGE_PICTURES_WINDOW = 8, 32, 16
 # The rate falls with the square root of the pictures learnt from, counted in these, down to a floor.
 _SETTLING, _LEAST_RATE = 1000, 0.2
+# Harm is a fall in confidence by this many of the source's standard deviations, plus so many standard errors.
+_HARM, _HARM_ERRORS = 0.15, 2
 
 
 class _Picture(NamedTuple):
@@ -36,8 +38,10 @@ class _Picture(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Corrective):
-    """Watch the pictures' spectra. While they are shifted, correct each picture, answer it at once, and
-    learn from it when a window is full. `lr` is a step's length as a share of the weights' length.
+    """Watch the pictures' spectra. While they are shifted and the model is the worse for it, correct each
+    picture, answer it at once, and learn from it when a window is full.
+
+    `lr` is a step's length as a share of the weights' length.
 
     >>> adapter = Adapter(model, "auto")
     >>> probabilities, status = adapter(frames), adapter.status
@@ -69,13 +73,12 @@ class Auto(Corrective):
     def report(self, learner: Learner) -> tuple[str, float | None]:
         if learner.prepared is None:
             return "adapting" if learner.moving else "off", None
-        watch = Watch.read(learner.memory)
-        return "adapting" if self._is_on(watch) else "watching", watch.shift
+        return "adapting" if self._is_on(learner) else "watching", Watch.read(learner.memory).shift
 
     def predict(self, learner: Learner, images: Pictures) -> Tensor:
         if learner.prepared is None:
             return learner.predict(images)
-        repairer, on = learner.prepared[0], self._is_on(Watch.read(learner.memory))
+        repairer, on = learner.prepared[0], self._is_on(learner)
         return self._answer(learner, [self._repaired(repairer, repairer.look(image), on) for image in images])
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
@@ -100,20 +103,25 @@ class Auto(Corrective):
                     answer()
                     learner.restore(learner.origin)
                     window.clear()
-                on = self._is_on(watch)
-                picture, instructive = self._repaired(repairer, look, on), news and on
+                if watch.shifted and watch.distance > repairer.farthest and not self._is_on(learner):
+                    # So far out that a confident model is no comfort.
+                    learner.memory["harmful"] = torch.tensor(True)
+                    window.clear()
+                picture = self._repaired(repairer, look, self._is_on(learner))
+                instructive = news and (watch.shifted or not self.gate)
             waiting.append(picture)
-            window += [picture.pixels] * instructive
+            on = self._is_on(learner)
+            window += [picture.pixels if on else image] * instructive
             if len(window) >= _window_size(learner):
                 answer()
-                self._learn(learner, np.stack(window))
+                (self._learn if on else _check_for_harm)(learner, np.stack(window))
                 window.clear()
         answer()
         learner.memory |= watch.written() | {"window": torch.from_numpy(np.array(window, np.uint8))}
         return torch.cat(answers)
 
-    def _is_on(self, watch: Watch) -> bool:
-        return watch.shifted or not self.gate
+    def _is_on(self, learner: Learner) -> bool:
+        return "harmful" in learner.memory or not self.gate or learner.prepared is None
 
     def _repaired(self, repairer: Repairer, look: Look, on: bool) -> _Picture:
         treated = on or repairer.is_unusual(look)
@@ -156,6 +164,20 @@ class Auto(Corrective):
         owners, turns = np.arange(self.views) % len(images), rng.permutation(self.views) % TURNS
         views = draw_views(list(images), owners, turns, model.preprocessing, rng)
         return Rotation().losses(model, views, turns, learner.backend.device)
+
+
+def _check_for_harm(learner: Learner, images: np.ndarray) -> None:
+    """A shift that the model takes in its stride, such as another camera's sharpness, is best left alone."""
+    memory, (usual, spread) = learner.memory, learner.network.statistics["confidence"].tolist()
+    with learner.backend.estimating():
+        confidence = learner.logits(images).softmax(1).amax(1).cpu()
+    fading = (1 - 1 / MEMORY) ** len(images)
+    memory["doubt"] = fading * memory.get("doubt", 0) + torch.tensor(
+        [(usual - confidence).sum(), len(images)]
+    )
+    lost, count = memory["doubt"].tolist()
+    if lost / count > spread * (_HARM + _HARM_ERRORS / count**0.5):
+        memory["harmful"] = torch.tensor(True)
 
 
 def _window_size(learner: Learner) -> int:
