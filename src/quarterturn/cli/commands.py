@@ -47,6 +47,7 @@ def train(
     out: Path,
     recipe: str | None = None,
     start: Annotated[str | None, Parameter(name="--from")] = None,
+    unlabelled: str | None = None,
     settings: Settings = None,
     seed: int = 0,
     compute: Compute = _ON_CPU,
@@ -61,12 +62,14 @@ def train(
     out
         The model file to write.
     recipe
-        fast (the default), paper, paper-imagenet, classifier, or finetune (the default with --from).
+        fast (the default), paper, paper-imagenet, classifier, alp, or finetune (the default with --from).
     start
         A trained model to fine-tune to the data's classes.
+    unlabelled
+        Images of the shifted domain, which the rotation task also trains on.
     settings
-        NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, filter_norm, rotation; from
-        scratch also size, mirror, depth, width, norm, split.
+        NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, filter_norm, rotation,
+        pairing; from scratch also size, mirror, depth, width, norm, split.
     """
     from quarterturn import InputError, load, train
 
@@ -75,7 +78,15 @@ def train(
     chosen = parse_settings(settings, signature(train).parameters)
     origin = None if start is None else load(start, **loading.keywords())
     model = train(
-        data, out, recipe=recipe, start=origin, seed=seed, progress=True, **compute.keywords(), **chosen
+        data,
+        out,
+        recipe=recipe,
+        start=origin,
+        unlabelled=unlabelled,
+        seed=seed,
+        progress=True,
+        **compute.keywords(),
+        **chosen,
     )
     if model.rotation_check:
         print(model.rotation_check["explanation"])
@@ -147,7 +158,8 @@ def predict(
     inputs
         Image files, folders, CSVs, .npy arrays, videos, live URLs, or - for paths on standard input.
     method
-        auto (the default), auto-single, none, ttt, ttt-online, norm, tent, memo, eata, sar, deyo or roid.
+        auto (the default), auto-single, none, ttt, ttt-online, ttt-bn, or a published one: norm, tent,
+        memo, eata, sar, deyo, roid.
     state
         A file that carries adaptation from run to run.
     top

@@ -26,13 +26,16 @@ class Rotation:
 
     `views` defaults to the paper's: 32 padded crops, or 64 resized ones. `rotation` gives each view
     a random turn ("rand"), a quarter as many crops all four turns ("expand"), or one fixed turn.
+    `freeze_branch` leaves only the trunk to change.
     """
 
     views: int | None = None
     rotation: str | int = "rand"
+    freeze_branch: bool = False
 
     def __post_init__(self) -> None:
         require_choice("rotation", self.rotation, ROTATION_RULES)
+        require_choice("freeze_branch", self.freeze_branch, (True, False))
         if self.views is not None:
             require_integer("views", self.views, 1, 4096)
             if self.rotation == "expand" and self.views % TURNS:
@@ -49,7 +52,7 @@ class Rotation:
 
     def parameters(self, model: Model) -> list[nn.Parameter]:
         assert model.rotation is not None
-        return [*model.trunk.parameters(), *model.rotation.parameters()]
+        return [*model.trunk.parameters(), *([] if self.freeze_branch else model.rotation.parameters())]
 
     def draw(
         self, model: Model, image: np.ndarray, rng: np.random.Generator

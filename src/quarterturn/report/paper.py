@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quarterturn.adapt.methods import METHODS
+from quarterturn.adapt.methods.ttt import PAPER_LR
 from quarterturn.shifts.corruptions import CLEAN, REPORTED
 
 _NETWORK = {"family": "preact-resnet", "depth": 26, "width": 1, "norm": "group", "split": 2}
-_STEPS = {"ttt": 10, "ttt-online": 1}
 _CLEAN = {"baseline": 8.9, "joint": 8.1, "ttt": 7.9, "ttt-online": 8.2}
 # By method and severity, in the order of REPORTED: the paper's tables A2 and A4 to A7.
 # fmt: off
@@ -39,15 +40,17 @@ def paper_error(results: Mapping[str, Any], row: Mapping[str, Any]) -> float | N
     """For a cell or a mean of cells; None unless the data, network, training, order and settings match."""
     model, method, settings = results["model"], row["method"], results["methods"][row["method"]]
     same_data = results["data"]["name"] in ("cifar10", "cifar10-c") and results["stream"] == "shuffled"
-    if not same_data or model["architecture"] != _NETWORK:
+    if not same_data or model["architecture"] != _NETWORK or not model.get("plain_training", True):
         return None
     joint = model.get("jointly_trained")
     if method == "none":
         method = "joint" if joint else "baseline"
     else:
-        papers = {"lr": 1e-3, "steps": _STEPS.get(method), "views": 32, "rotation": "rand", "guard": False}
-        ours = {"guard": False} | settings | {"views": settings.get("views") or 32}
-        if ours != papers or not joint:
+        papers = METHODS[method].settings() | {"lr": PAPER_LR} if method in ("ttt", "ttt-online") else None
+        if (
+            settings | {"views": None if settings.get("views") == 32 else settings.get("views")} != papers
+            or not joint
+        ):
             return None
     shifts = row.get("shifts") or [row["shift"]]
     if shifts == [CLEAN]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -17,6 +18,7 @@ from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend, Loss
 from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.model import TURNS, Model
+from quarterturn.objectives.adversarial import logit_pairing
 from quarterturn.objectives.shards import cross_entropy_shards
 from quarterturn.objectives.views import draw_views, turn_views
 from quarterturn.progress import progress_bar
@@ -38,7 +40,10 @@ def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 class JointTraining:
-    """One run. Each step's randomness comes from the seed and the step's number, so it can resume."""
+    """One run. Each step's randomness comes from the seed and the step's number, so it can resume.
+
+    The rotation task also sees `unlabelled`, a batch a step: the paper's UDA-SS baseline.
+    """
 
     def __init__(
         self,
@@ -49,8 +54,9 @@ class JointTraining:
         seed: int,
         stage: Stage = "scratch",
         steps: int | None = None,
+        unlabelled: ImageSet | None = None,
     ) -> None:
-        self.model, self.data, self.recipe = model, data, recipe
+        self.model, self.data, self.recipe, self.unlabelled = model, data, recipe, unlabelled
         self.backend, self.seed, self.stage = backend, seed, stage
         self.epoch_steps = math.ceil(len(data) / recipe.batch_size)
         self.steps = steps or recipe.epochs * self.epoch_steps
@@ -69,6 +75,7 @@ class JointTraining:
         return {
             "recipe": asdict(self.recipe),
             "data": self.data.digest(),
+            "unlabelled": self.unlabelled and self.unlabelled.digest(),
             "seed": self.seed,
             "steps": self.steps,
         }
@@ -128,9 +135,16 @@ class JointTraining:
         if self.stage != "branch" or rule != "rand":
             upright = draw_views(images, owners, np.zeros_like(owners), preprocessing, rng)
         if self.stage != "branch":
-            losses += self._shards(self.network.classifier, upright, self.data.require_labels()[chosen])
+            labels = self.data.require_labels()[chosen]
+            losses += self._shards(self.network.classifier, upright, labels)
+            losses += self._pairing(upright, labels, rng) if self.recipe.pairing else []
         if self.network.rotation is None:
             return losses
+        if self.unlabelled is not None:
+            picked = rng.integers(len(self.unlabelled), size=len(images))
+            images = images + self.unlabelled.read_all(picked, preprocessing.for_training)[1]
+            owners = np.arange(len(images))
+            upright = draw_views(images, owners, np.zeros_like(owners), preprocessing, rng)
         if rule == "rand":
             turns = rng.integers(TURNS, size=len(images))
             turned = draw_views(images, owners, turns, preprocessing, rng)
@@ -143,8 +157,22 @@ class JointTraining:
             inputs = self.network.preprocessing.normalise(part, self.backend.device)
             return branch(self.network.trunk(inputs))
 
-        # Small pictures are shared between the cores; large ones are cut up to bound memory.
-        shards = math.ceil(len(views) / _SMALLEST_SHARD) if self.separable else 1
-        return cross_entropy_shards(
-            logits_of, views, targets, min(shards, core_count()) if self.on_workers else shards
-        )
+        return cross_entropy_shards(logits_of, views, targets, self._shard_count(len(views)))
+
+    def _pairing(self, views: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> list[Loss]:
+        device, starts = self.backend.device, rng.uniform(-1, 1, views.shape).astype(np.float32)
+
+        def share(rows: np.ndarray) -> Tensor:
+            inputs = self.network.preprocessing.normalise(views[rows], device)
+            wanted, start = (torch.from_numpy(each[rows]).to(device) for each in (labels, starts))
+            paired = logit_pairing(self.network, inputs, wanted, start.permute(0, 3, 1, 2))
+            return self.recipe.pairing * len(rows) / len(views) * paired
+
+        return [
+            partial(share, rows) for rows in np.array_split(range(len(views)), self._shard_count(len(views)))
+        ]
+
+    def _shard_count(self, views: int) -> int:
+        """Small pictures are shared between the cores; large ones are cut up to bound memory."""
+        shards = math.ceil(views / _SMALLEST_SHARD) if self.separable else 1
+        return min(shards, core_count()) if self.on_workers else shards

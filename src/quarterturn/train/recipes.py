@@ -12,7 +12,8 @@ class Recipe:
     """How to train. `drops` are the shares of the run after which the rate falls tenfold;
     with none, it falls linearly to zero. `rotation` is "rand", "expand", a fixed turn or "none".
     `filter_norm` is the size at which Muon holds convolutions. A norm follows each, so it leaves the
-    trained function alone, but larger weights are moved less by a test-time step.
+    trained function alone, but larger weights are moved less by a test-time step. `pairing`
+    weights adversarial logit pairing.
     """
 
     epochs: int
@@ -23,6 +24,7 @@ class Recipe:
     rotation: str | int
     drops: tuple[float, ...] = ()
     filter_norm: float = 1.0
+    pairing: float = 0.0
 
     def __post_init__(self) -> None:
         require_integer("epochs", self.epochs, 1)
@@ -30,6 +32,7 @@ class Recipe:
         require_choice("optimizer", self.optimizer, ("sgd", "muon", "adam"))
         require_rate("lr", self.lr)
         require_rate("weight_decay", self.weight_decay)
+        require_rate("pairing", self.pairing)
         require_rate("filter_norm", self.filter_norm)
         if self.filter_norm == 0:
             raise InputError("filter_norm must be above 0")
@@ -63,5 +66,6 @@ RECIPES = {
     "paper": PAPER,
     "paper-imagenet": PAPER_IMAGENET,
     "classifier": replace(FAST, rotation="none"),
+    "alp": replace(FAST, rotation="none", pairing=1.0),
     "finetune": FINETUNE,
 }

@@ -20,6 +20,7 @@ from quarterturn.report.page import RESULTS_VERSION, write_report
 
 def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "numpy", "numba", "pillow", "scipy")}
+    trained = model.provenance.get("train", {})
     return {
         "format_version": RESULTS_VERSION,
         "model": {
@@ -29,6 +30,7 @@ def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> d
             "classes": model.classes,
             # A branch that attach fitted comes with its own rate.
             "jointly_trained": model.rotation is not None and model.lr is None,
+            "plain_training": not (trained.get("unlabelled") or trained.get("recipe", {}).get("pairing")),
         },
         "methods": {method.name: method.settings() if method.adapts else {} for method in methods},
         "provenance": {

@@ -35,6 +35,7 @@ def train(
     *,
     recipe: str | None = None,
     start: ModelSource | None = None,
+    unlabelled: Data | None = None,
     seed: int = 0,
     device: str = "cpu",
     precision: str = "auto",
@@ -45,6 +46,7 @@ def train(
 
     `start` is a trained model to fine-tune to the data's classes. `settings` change the recipe
     (`epochs`, `lr`, `rotation`, ...) and, from scratch, the network (`size`, `depth`, `norm`, ...).
+    The rotation task also sees `unlabelled`, pictures of the shifted domain: the paper's UDA-SS.
 
     >>> model = train("cifar10", "mine.safetensors", recipe="fast", epochs=10)
     """
@@ -60,6 +62,9 @@ def train(
     if plan is PAPER_IMAGENET:
         settings.setdefault("size", IMAGENET.size)
     plan = replace(plan, **{name: settings.pop(name) for name in _RECIPE_SETTINGS if name in settings})
+    if unlabelled is not None and (start is not None or plan.rotation == "none"):
+        raise InputError("unlabelled images are for the rotation task, when training from scratch")
+    others = None if unlabelled is None else open_data(unlabelled, "test", labelled=False)
     backend, pictures, output = Backend.choose(device, precision), open_data(data, "train"), Output(out)
     labels = pictures.require_labels()
     classes = pictures.classes or numbered(int(labels.max()) + 1)
@@ -79,9 +84,12 @@ def train(
             model = _new_model(pictures, classes, settings, seed)
             if plan.rotation != "none":
                 model.add_rotation_branch(seed)
-            JointTraining(model, pictures, plan, backend, seed).run(output.checkpoint("train"), progress)
+            training = JointTraining(model, pictures, plan, backend, seed, unlabelled=others)
+            training.run(output.checkpoint("train"), progress)
             record_statistics(model, pictures, backend)
     model.provenance["train"] = {"recipe": asdict(plan), "images": len(pictures), "seed": seed}
+    if others is not None:
+        model.provenance["train"]["unlabelled"] = len(others)
     output.finish(model)
     return model
 

@@ -14,12 +14,14 @@ from quarterturn.adapt.methods.roid import ROID
 from quarterturn.adapt.methods.sar import SAR
 from quarterturn.adapt.methods.tent import Tent
 from quarterturn.adapt.methods.ttt import TTT
+from quarterturn.adapt.methods.ttt_batch_norm import GatedBatchNormTTT
 from quarterturn.errors import look_up
 
 _ALL: tuple[Method, ...] = (
     TTT(name="none", steps=0, episodic=True),
     TTT(name="ttt", steps=10, episodic=True),
     TTT(name="ttt-online"),
+    GatedBatchNormTTT(name="ttt-bn"),
     Auto(name="auto"),
     AutoSingle(name="auto-single"),
     Norm(name="norm"),

@@ -1,6 +1,6 @@
 """The paper's procedure, for rotation or any other self-supervised task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, fields, replace
 from typing import Any, ClassVar, Protocol, Self
 
@@ -69,7 +69,7 @@ class TTT(Method):
         self.task.check(model)
         return replace(self, lr=next(rate for rate in (self.lr, model.lr, PAPER_LR) if rate is not None))
 
-    def parameters(self, network: Model) -> list[nn.Parameter]:
+    def parameters(self, network: Model) -> Sequence[Tensor]:
         return self.task.parameters(network) if self.adapts else []
 
     def gradients(self, learner: Learner, views: np.ndarray, targets: np.ndarray) -> list[Tensor]:

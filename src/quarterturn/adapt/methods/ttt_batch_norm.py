@@ -1,0 +1,64 @@
+"""`ttt-bn`: the paper's variant for BatchNorm."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quarterturn.adapt.batch_statistics import batch_norms
+from quarterturn.adapt.learner import Learner
+from quarterturn.adapt.method import Pictures
+from quarterturn.adapt.methods.ttt import TTT
+from quarterturn.models.model import Model
+from quarterturn.settings import require_rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedBatchNormTTT(TTT):
+    """Standard TTT with BatchNorm in training mode, so that the views also move its running statistics.
+
+    It runs only on pictures that the rotation branch calls upright with a probability under `threshold`.
+    """
+
+    episodic: bool = True
+    steps: int = 10
+    threshold: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_rate("threshold", self.threshold)
+
+    def parameters(self, network: Model) -> list[Tensor]:
+        statistics = [each for m in batch_norms(network) for each in (m.running_mean, m.running_var)]
+        return [*super().parameters(network), *statistics]
+
+    def gradients(self, learner: Learner, views: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        network, layers = learner.network, batch_norms(learner.network)
+
+        def loss() -> Tensor:
+            # All the views in one pass, for they are the batch.
+            assert network.rotation is not None
+            inputs = network.preprocessing.normalise(views, learner.backend.device)
+            logits = network.rotation(network.trunk(inputs)).float()
+            return F.cross_entropy(logits, torch.from_numpy(targets).to(logits.device))
+
+        # An episode could not undo these counts: they are whole numbers, outside its vector of weights.
+        counters = {layer: layer.num_batches_tracked for layer in layers}
+        for layer in layers:
+            layer.train().num_batches_tracked = None
+        try:
+            return learner.gradients([loss])
+        finally:
+            network.eval()
+            for layer, counter in counters.items():
+                layer.num_batches_tracked = counter
+
+    def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
+        network = learner.network
+        assert network.rotation is not None
+        with learner.backend.predicting():
+            inputs = network.preprocessing.normalise(np.asarray(images), learner.backend.device)
+            upright = network.rotation(network.trunk(inputs)).softmax(1)[0, 0]
+        return super().step(learner, images, rng) if upright < self.threshold else learner.predict(images)
