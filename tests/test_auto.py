@@ -75,8 +75,10 @@ def test_a_shift_that_costs_no_confidence_is_left_alone(model, fresh):
     troubled.statistics["confidence"] = torch.tensor([1.0, 0.01])
     for each, activity in ((untroubled, "watching"), (troubled, "adapting")):
         adapter = qt.Adapter(each)
-        adapter(mild)
-        assert adapter.status.activity == activity and adapter.status.shift > 1
+        own = torch.allclose(adapter(mild)[60:], qt.Adapter(model, "none")(mild[60:]), atol=1e-5)
+        assert (
+            adapter.status.activity == activity and adapter.status.shift > 1 and own == (each is untroubled)
+        )
 
 
 def test_it_follows_a_shift_that_comes_and_goes(network, fresh, speckled):

@@ -27,6 +27,8 @@ _FIRST_WINDOW, _SMALL_PICTURES_WINDOW, _LARGE_PICTURES_WINDOW = 8, 32, 16
 _SETTLING, _LEAST_RATE = 1000, 0.2
 # Harm is a fall in confidence by this many of the source's standard deviations, plus so many standard errors.
 _HARM, _HARM_ERRORS = 0.15, 2
+# A shift that has done no harm in more pictures than this counts as harmless, until it does.
+_PROVED = 24
 
 
 class _Picture(NamedTuple):
@@ -78,8 +80,8 @@ class Auto(Corrective):
     def predict(self, learner: Learner, images: Pictures) -> Tensor:
         if learner.prepared is None:
             return learner.predict(images)
-        repairer, on = learner.prepared[0], self._is_on(learner)
-        return self._answer(learner, [self._repaired(repairer, repairer.look(image), on) for image in images])
+        looks = map(learner.prepared[0].look, images)
+        return self._answer(learner, [self._repaired(learner, look) for look in looks])
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         watch, answers = Watch.read(learner.memory), []
@@ -107,7 +109,7 @@ class Auto(Corrective):
                     # So far out that a confident model is no comfort.
                     learner.memory["harmful"] = torch.tensor(True)
                     window.clear()
-                picture = self._repaired(repairer, look, self._is_on(learner))
+                picture = self._repaired(learner, look)
                 instructive = news and (watch.shifted or not self.gate)
             waiting.append(picture)
             on = self._is_on(learner)
@@ -123,8 +125,11 @@ class Auto(Corrective):
     def _is_on(self, learner: Learner) -> bool:
         return "harmful" in learner.memory or not self.gate or learner.prepared is None
 
-    def _repaired(self, repairer: Repairer, look: Look, on: bool) -> _Picture:
-        treated = on or repairer.is_unusual(look)
+    def _repaired(self, learner: Learner, look: Look) -> _Picture:
+        # Under a shift that has proved harmless, many sound pictures are unusual.
+        harmless = "doubt" in learner.memory and learner.memory["doubt"][1] > _PROVED
+        repairer = learner.prepared[0]
+        treated = self._is_on(learner) or (not harmless and repairer.is_unusual(look))
         return _Picture(repairer.repair(look) if treated and self.repair else look.image, treated)
 
     def _answer(self, learner: Learner, pictures: list[_Picture]) -> Tensor:
