@@ -21,7 +21,7 @@ PARTS = ("repair", "filter", "align", "rotate", "second_look")
 def ablation(model, out):
     variants = [replace(METHODS["auto"], name=f"without-{part}", **{part: False}) for part in PARTS]
     methods = ["auto", *variants]
-    cells = qt.bench(model, "cifar10", methods, limit=500, distinct=True, out=f"{out}/shifted")["cells"]
+    cells = qt.bench(model, "cifar10", methods, limit=300, distinct=True, out=f"{out}/shifted")["cells"]
     for name in dict.fromkeys(cell["method"] for cell in cells):
         own = {cell["shift"]: cell for cell in cells if cell["method"] == name}
         groups = {shift: CORRUPTIONS[shift].group for shift in REPORTED}

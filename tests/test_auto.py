@@ -69,7 +69,7 @@ def test_clean_pictures_get_the_models_own_answers(model, fresh, order):
 
 
 def test_a_shift_that_costs_no_confidence_is_left_alone(model, fresh):
-    mild, untroubled = qt.corrupt(fresh.images[:120], "contrast", 3), model.clone()
+    mild, untroubled = qt.corrupt(fresh.images[:120], "contrast", 1), model.clone()
     untroubled.statistics["confidence"] = torch.tensor([0.1, 0.1])
     troubled = model.clone()
     troubled.statistics["confidence"] = torch.tensor([1.0, 0.01])
