@@ -68,8 +68,8 @@ def script_rate(script, checkpoint, online, images):
         return float(subprocess.check_output(command + ["--online"] * online).split()[0])
 
 
-def race(title, contenders, images):
-    rounds = [{name: measure(images) for name, measure in contenders.items()} for _ in range(ROUNDS)]
+def race(title, contenders, images, rounds=ROUNDS):
+    rounds = [{name: measure(images) for name, measure in contenders.items()} for _ in range(rounds)]
     for name in contenders:
         line = f"{title:<11}{name:<26}{statistics.median(r[name] for r in rounds):6.2f} images/s"
         for peer in ("plain script", "plain imported"):

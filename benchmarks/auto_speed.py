@@ -44,8 +44,8 @@ def main(script, checkpoint, attached):
         "auto, clean": ours("auto", clean),
         "none": ours("none", clean),
     }
-    race("online", peers(True) | streams, noisy[:30])
-    race("standard", peers(False) | {"auto-single": ours("auto-single", mixed)}, mixed[:4])
+    race("online", peers(True) | streams, noisy[:30], rounds=2)
+    race("standard", peers(False) | {"auto-single": ours("auto-single", mixed)}, mixed[:4], rounds=2)
 
 
 if __name__ == "__main__":
