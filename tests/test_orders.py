@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -85,3 +87,20 @@ def test_a_setting_goes_to_the_methods_that_have_it(model, unseen, cli, model_fi
     assert cli(*arguments, "--set", "tent.batch-size=5")[0] == 0
     status, _, error = cli(*arguments, "--set", "views=2")
     assert status == 2 and "tent has no setting 'views'" in error
+
+
+def test_a_stream_is_read_while_its_earlier_pictures_are_in_use(letters):
+    fitted, ahead = [], threading.Event()
+
+    def fit(image):
+        fitted.append(image)
+        if len(fitted) > 100:
+            ahead.set()
+        return image
+
+    (stream,) = plan_streams(
+        [("clean", 0)], lambda *key: Condition(*key, "", letters, False), "stored", 0, None, False
+    )
+    next(pictures := stream.play(fit))
+    assert ahead.wait(30) and len(fitted) < 400
+    assert len(list(pictures)) == len(letters) - 1

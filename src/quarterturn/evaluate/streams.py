@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from quarterturn.data.image_set import ImageSet, Prepare
+from quarterturn.data.prefetch import prefetch
 from quarterturn.shifts.corruptions import CLEAN, corrupt_as_released
 from quarterturn.shifts.orders import JOINED_ORDERS, burst_frame, stream_indices
 
-# Places in a stream that are read and corrupted together.
-_BLOCK = 128
+# Places in a stream that are read and corrupted together, while those before them are classified.
+_BLOCK = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +48,20 @@ class Stream:
 
     def play(self, fit: Prepare) -> Iterator[tuple[int, np.ndarray]]:
         """Each place and its picture. Those that cannot be read are left out."""
-        for start in range(0, len(self.indices), _BLOCK):
-            places = np.arange(start, min(start + _BLOCK, len(self.indices)))
-            pictures = {
-                part: self._read(self.conditions[part], self.indices[places[self.parts[places] == part]], fit)
-                for part in np.unique(self.parts[places])
-            }
-            for place in places.tolist():
-                if (image := pictures[self.parts[place]].get(self.indices[place])) is not None:
-                    yield place, burst_frame(image, self.seed, place) if self.order == "bursts" else image
+        blocks = np.split(np.arange(len(self.indices)), range(_BLOCK, len(self.indices), _BLOCK))
+        for (pictures,) in prefetch((partial(self._block, places, fit) for places in blocks), 1):
+            yield from pictures
+
+    def _block(self, places: np.ndarray, fit: Prepare) -> list[tuple[int, np.ndarray]]:
+        pictures = {
+            part: self._read(self.conditions[part], self.indices[places[self.parts[places] == part]], fit)
+            for part in np.unique(self.parts[places])
+        }
+        return [
+            (place, burst_frame(image, self.seed, place) if self.order == "bursts" else image)
+            for place in places.tolist()
+            if (image := pictures[self.parts[place]].get(self.indices[place])) is not None
+        ]
 
     def _read(self, condition: Condition, indices: np.ndarray, fit: Prepare) -> dict[int, np.ndarray]:
         read, images = condition.data.read_all(np.unique(indices), fit)
