@@ -138,3 +138,12 @@ def test_nested_work_is_not_kept_alive_while_every_worker_is_busy():
         return freed
 
     assert all(spread(long_item, range(cores)))
+
+
+@pytest.mark.parametrize("shape", [(2, 40, 512), (80, 512), (1, 512)])
+def test_fast_linear_layers_match_pytorch(shape):
+    plain, x = nn.Sequential(nn.Linear(512, 600), nn.Linear(600, 512, bias=False)), torch.randn(shape[::-1])
+    backend, x = Backend.choose(), x.permute(*reversed(range(x.ndim)))
+    fast = backend.prepare(plain)
+    with backend.predicting():
+        assert_close(fast(x), plain(x), atol=1e-5, rtol=0)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, require_choice
+from quarterturn.kernels.linear import use_onednn_linear
 from quarterturn.kernels.workers import spread
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -57,6 +58,7 @@ class Backend:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         if self.device.type == "cpu":
             _fuse_norms(twin)
+            use_onednn_linear(twin)
         return twin
 
     @contextmanager
@@ -71,6 +73,17 @@ class Backend:
         with self._arithmetic(reduced=self.precision == "bfloat16"), torch.no_grad():
             yield
 
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Gradients, whatever mode the caller is in."""
+        with self._arithmetic(reduced=False), torch.enable_grad():
+            yield
+
+    def evaluate(self, loss: Loss) -> Tensor:
+        """At the precision of the steps."""
+        with self._arithmetic(reduced=self.precision == "bfloat16"):
+            return loss()
+
     def gradients(
         self, losses: Sequence[Loss], parameters: Sequence[Tensor], side_by_side: bool
     ) -> tuple[Tensor, list[Tensor]]:
@@ -80,9 +93,8 @@ class Backend:
         """
 
         def differentiate(loss: Loss) -> tuple[Tensor, Sequence[Tensor | None]]:
-            with self._arithmetic(reduced=False), torch.enable_grad():
-                with self._arithmetic(reduced=self.precision == "bfloat16"):
-                    value = loss()
+            with self.learning():
+                value = self.evaluate(loss)
                 return value.detach(), torch.autograd.grad(value, parameters, allow_unused=True)
 
         parts = iter(spread(differentiate, losses) if side_by_side else map(differentiate, losses))
