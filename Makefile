@@ -20,5 +20,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/everything: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[models,video,dev]"
+	$(BIN)/pip install --quiet --editable ".[models,video,serve,cluster,dev]"
 	touch $@ .venv/core

@@ -22,7 +22,7 @@ resnet18() {
     photos resnet18 resnet18-peers --limit 500 --methods norm,tent,roid \
         --shifts gaussian_noise,glass_blur,fog,contrast,pixelate
 }
-vit() { photos vit vit-auto --limit 100 --methods auto,sar --shifts gaussian_noise,contrast,pixelate; }
+vit() { photos vit vit-auto --limit 500 --methods auto,sar --shifts gaussian_noise,contrast,pixelate; }
 
 [ $# -gt 0 ] || set -- full single clean orders long table resnet18 vit
 for part; do "$part"; done

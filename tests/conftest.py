@@ -47,7 +47,7 @@ def unseen():
 @pytest.fixture(scope="session")
 def model(letters):
     """A small network, trained for a few seconds. Tests must not change it."""
-    return qt.train(letters, depth=8, mirror=False, epochs=4, batch_size=32, lr=0.05, filter_norm=1)
+    return qt.train(letters, depth=8, mirror=False, epochs=7, batch_size=32, lr=0.05, filter_norm=1)
 
 
 @pytest.fixture(scope="session")

@@ -223,3 +223,13 @@ def test_fast_moments_match_autograd():
     plain = torch.stack([x.mean((0, 1)), x.square().mean((0, 1))])
     assert_close(moments(x), plain)
     assert_close(*(torch.autograd.grad((m * weights).sum(), x) for m in (moments(x), plain)))
+
+
+@pytest.mark.parametrize("method", ["auto", "none", "ttt-online"])
+def test_answers_marked_as_the_models_own_are(network, fresh, speckled, method):
+    images = np.concatenate([fresh.images[:20], speckled[20:50], fresh.images[50:70]])
+    answers, own = qt.Adapter(network, method, **({"views": 1} if method == "ttt-online" else {})).answer(
+        images
+    )
+    assert_close(answers[own], qt.Adapter(network, "none")(images)[own], atol=1e-5, rtol=0)
+    assert {"auto": 20 < sum(own) < 45, "none": all(own), "ttt-online": not any(own)}[method]

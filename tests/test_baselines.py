@@ -69,3 +69,9 @@ def test_the_batch_norm_variant_matches_plain_pytorch_and_obeys_its_gate(
     assert_close(always(images), qt.Adapter(plain, "none")(images), atol=1e-4, rtol=0)
     assert_close(never(images), qt.Adapter(batch_norm_model, "none")(images))
     assert always.snapshot().digest() == batch_norm_model.digest()
+
+
+def test_uda_ss_can_shift_its_unlabelled_pictures_as_bench_does(letters, unseen):
+    few, options = letters.subset(np.arange(len(unseen))), {"epochs": 1, **TINY}
+    given = qt.train(few, unlabelled=qt.ImageSet("", qt.corrupt(unseen.images, "fog")), **options)
+    assert qt.train(few, unlabelled=unseen, unlabelled_shift="fog", **options).digest() == given.digest()

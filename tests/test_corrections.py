@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,7 @@ import quarterturn as qt
 from quarterturn.adapt.corrections.defects import noise_levels, remove_noise, remove_specks
 from quarterturn.adapt.corrections.repair import Repairer
 from quarterturn.adapt.corrections.spectrum import Spectrum, to_planes, transform
+from quarterturn.adapt.corrections.watch import Watch
 
 sides = st.sampled_from([8, 31, 32, 65, 96])
 
@@ -53,3 +55,24 @@ def test_repair_brings_a_picture_closer_to_the_original(model, unseen, shift):
         np.square(repaired - clean.astype(float)).mean()
         < 0.7 * np.square(shifted - clean.astype(float)).mean()
     )
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_mild_shift_ends_soon_if_the_stream_returns_to_the_source_but_not_if_its_class_changes(returns):
+    rng, axes, watch = np.random.default_rng(0), np.eye(27), Watch()
+    shift, classes = 4 * axes[0], np.array([0 * axes[1], 4 * axes[1]])
+    assert not any(watch.add(shift + noise, classes) for noise in rng.normal(size=(500, 27)))
+    centre = 0 if returns else shift + classes[1]
+    assert any(watch.add(centre + noise, classes) for noise in rng.normal(size=(40, 27))) == returns
+
+
+def test_for_a_model_that_bears_noise_nothing_is_smoothed_but_faintness_is_mended(model, unseen):
+    clean, ratios = unseen.images[:10], {}
+    repairer = Repairer(model.statistics | {"smooth": torch.tensor(False)})
+    for shift in ("gaussian_noise", "contrast"):
+        shifted = qt.corrupt(clean, shift)
+        repaired = np.stack([repairer.repair(repairer.look(image)) for image in shifted])
+        ratios[shift] = (
+            np.diff(repaired.astype(float), axis=1).std() / np.diff(shifted.astype(float), axis=1).std()
+        )
+    assert ratios["gaussian_noise"] > 0.97 and ratios["contrast"] > 1.5

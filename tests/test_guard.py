@@ -73,7 +73,7 @@ def test_it_saves_tent_from_collapse(model, letters):
     images, labels = qt.corrupt(letters.images[:640], "gaussian_noise"), letters.labels[:640]
     guarded, bare = (qt.Adapter(model, "tent", batch_size=16, lr=0.15, guard=g) for g in (True, False))
     right = [np.mean(adapter(images).argmax(1).numpy() == labels) for adapter in (guarded, bare)]
-    assert guarded.status.alarms > 0 and right[0] > right[1] + 0.1
+    assert guarded.status.alarms > 0 and right[0] > 1.5 * right[1]
 
 
 def test_a_quiet_guard_changes_nothing(model, unseen):

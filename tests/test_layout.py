@@ -14,6 +14,7 @@ ROWS = [
     "evaluate",
     "report",
     "workflows",
+    "serve",
     "cli",
 ]
 

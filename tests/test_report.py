@@ -106,15 +106,15 @@ def test_the_papers_figure_appears_only_in_its_setting():
     model, row = qt.load("cifar10-resnet26"), {"method": "ttt-online", "shift": "fog", "severity": 5}
     settings = qt.Adapter(model, "ttt-online").method.settings()
     run = {
-        "model": {"architecture": model.architecture, "jointly_trained": True},
-        "data": {"name": "cifar10"},
+        "model": {"architecture": model.architecture, "training": "joint"},
+        "data": {"standard": "cifar10"},
         "stream": "shuffled",
         "methods": {"ttt-online": settings},
     }
     assert paper_error(run, row) == 16.9
     for change in (
         {"stream": "sorted"},
-        {"data": {"name": "mine"}},
+        {"data": {"standard": None}},
         {"methods": {"ttt-online": settings | {"views": 4}}},
     ):
         assert paper_error(run | change, row) is None
@@ -127,3 +127,20 @@ def test_the_band_and_the_calibration_error():
         [fit.intercept, 4.604 * fit.intercept_stderr, fit.rvalue], rel=1e-3
     )
     assert reliability(np.array([1, 1, 0.55, 0.55]), np.array([1, 0, 1, 0]))[2] == pytest.approx(27.5)
+
+
+@pytest.mark.parametrize(
+    ("standard", "order", "training", "method", "settings", "shift", "error"),
+    [
+        ("imagenet-c", "shuffled", "joint", "ttt-online", {"views": None}, "fog", 52.4),
+        ("imagenet-c", "shuffled", "baseline", "none", {}, "clean", 31.1),
+        ("imagenet-c", "shuffled", "alp", "none", {}, "fog", None),
+        ("vid-robust", "stored", "joint", "ttt", {"views": 32, "steps": 1}, "clean", 36.2),
+        ("vid-robust", "stored", "joint", "ttt", {"views": 32, "steps": 10}, "clean", None),
+    ],
+)
+def test_the_papers_imagenet_figures(standard, order, training, method, settings, shift, error):
+    network = {"family": "torchvision", "name": "resnet18", "norm": "group", "split": "layer3"}
+    run = {"model": {"architecture": network, "training": training}, "data": {"standard": standard}}
+    run |= {"stream": order, "methods": {method: settings}}
+    assert paper_error(run, {"method": method, "shift": shift, "severity": 5 * (shift != "clean")}) == error

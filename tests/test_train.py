@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import quarterturn as qt
 from quarterturn.kernels.backend import Backend
-from quarterturn.train import joint
+from quarterturn.train import batches, joint
 from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, Recipe
 
 
@@ -35,7 +35,7 @@ def test_the_papers_schedules(recipe, epochs, drops):
 
 @pytest.mark.parametrize(("rule", "turns"), [("expand", [0, 1, 2, 3]), (3, [3])])
 def test_a_step_matches_a_plain_loop(model, few, monkeypatch, device, rule, turns):
-    monkeypatch.setattr(joint, "draw_views", lambda images, *_: np.stack(images))
+    monkeypatch.setattr(batches, "draw_views", lambda images, *_: np.stack(images))
     plain, trained = model.clone(), model.clone()
     x = torch.from_numpy(np.stack(few.images)).permute(0, 3, 1, 2) / 127.5 - 1
     turned = plain.rotation(plain.trunk(torch.cat([x.rot90(turn, (2, 3)) for turn in turns])))

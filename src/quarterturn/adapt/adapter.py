@@ -80,15 +80,24 @@ class Adapter:
 
     def __call__(self, images: Images) -> Tensor:
         """Float32 probabilities (N, classes) for the stream's next pictures."""
+        return self.answer(images)[0]
+
+    def answer(self, images: Images) -> tuple[Tensor, list[bool]]:
+        """The same, and which of them are known to be the source model's own."""
         with self._turn, torch.inference_mode(False):
             # Copied on a worker: PyTorch's own threads would go on spinning and slow the first step.
             before = self._run(Learner.state, [self._learner])[0] if self.method.stateful else None
             seen, discarded, guard = self.seen, self.discarded, self._guard
             try:
-                answers = [self._answer(chunk) for chunk in self._chunks(images)]
+                answers, own = [], []
+                for chunk in self._chunks(images):
+                    answers.append(self._answer(chunk))
+                    left_alone = set(map(id, self._learner.left_alone))
+                    own += [not self.method.adapts or id(image) in left_alone for image in chunk]
+                    self._learner.left_alone.clear()
                 if self.discarded > discarded:
                     warnings.warn("an update diverged and was undone; lower lr", stacklevel=2)
-                return torch.cat([torch.empty(0, len(self.classes)), *answers]).float()
+                return torch.cat([torch.empty(0, len(self.classes)), *answers]).float(), own
             except BaseException:
                 self.seen, self.discarded, self._guard = seen, discarded, guard
                 if before is not None:
@@ -112,8 +121,7 @@ class Adapter:
     def save(self, path: PathLike) -> None:
         with self._turn, torch.inference_mode(False):
             header = {
-                "model": self._source_digest,
-                "attachment": self._source.attachment_digest(),
+                **self._source_digests,
                 "method": self.method.name,
                 "settings": self.method.settings(),
                 "seed": self.seed,
@@ -140,8 +148,7 @@ class Adapter:
             header, tensors = read_state(path)
             try:
                 source, name = as_model(model), header["method"]
-                attachment = source.attachment_digest()
-                if (source.digest(), attachment) != (header["model"], header.get("attachment", attachment)):
+                if any(header[key] != digest for key, digest in _digests(source).items()):
                     raise InputError(
                         f"{path} was saved from another model; give that one, or start a new state"
                     )
@@ -156,8 +163,8 @@ class Adapter:
         return adapter
 
     @cached_property
-    def _source_digest(self) -> str:
-        return self._source.digest()
+    def _source_digests(self) -> dict[str, str]:
+        return _digests(self._source)
 
     def _new_learner(self) -> Learner:
         with torch.inference_mode(False):
@@ -226,9 +233,14 @@ class Adapter:
             )
         if learner.finite_since(before) and answer.isfinite().all():
             return answer.detach().cpu(), True
+        learner.left_alone.clear()
         # A method that answers before it learns may have been ruined by its previous step.
         for state in (before, learner.origin):
             learner.restore(state)
             if (answer := self.method.predict(learner, images)).isfinite().all():
                 break
         return answer, False
+
+
+def _digests(model: Model) -> dict[str, str]:
+    return {"model": model.digest(), "attachment": model.attachment_digest()}

@@ -60,6 +60,8 @@ class Learner:
         # They come first in the vector.
         self.moving_count = sum(parameter.numel() for parameter in self.moving)
         self.memory: dict[str, Tensor] = {}
+        # Pictures that a step answered just as the source model would, if the method says so.
+        self.left_alone: list[np.ndarray] = []
         self._kept, self._kept_at = self.weights.clone(), self._changes()
         self.origin = self.state()
 

@@ -34,7 +34,7 @@ def write_state(path: PathLike, header: dict[str, Any], learner: Learner, guard:
 
 def read_state(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     header, tensors = STATE_FILE.read(path)
-    if "checksum" in header and header["checksum"] != _checksum(header, tensors):
+    if header.get("checksum") != _checksum(header, tensors):
         raise InputError(f"{path} is damaged: its checksum does not match; start a new state")
     return header, tensors
 
@@ -49,8 +49,7 @@ def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
 def unpack(learner: Learner, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Guard:
     """Put the saved state into `learner`, and give the saved guard."""
     learner.restore(_state(learner, tensors))
-    if not (record := header.get("guard")):
-        return Guard()
+    record = header["guard"]
     return Guard(
         pictures=tuple(tensors[_PICTURES].numpy()) if record["answers"] else (),
         answers=tuple(record["answers"]),
@@ -76,12 +75,11 @@ def _named(learner: Learner, state: State) -> dict[str, Tensor]:
 
 
 def _state(learner: Learner, tensors: Mapping[str, Tensor]) -> State:
-    weights = learner.origin.weights.clone()
-    places = dict(_places(learner, weights))
-    if places.keys().isdisjoint(tensors):
-        return State(learner.origin.weights, _under(_MEMORY, tensors))
-    for name, place in places.items():
-        place.copy_(tensors[name].view(place.shape))
+    weights = learner.origin.weights
+    if any(name in tensors for name, _ in _places(learner, weights)):
+        weights = weights.clone()
+        for name, place in _places(learner, weights):
+            place.copy_(tensors[name].view(place.shape))
     return State(weights, _under(_MEMORY, tensors))
 
 

@@ -23,6 +23,9 @@ class Status:
     events: tuple[Event, ...]
     advice: str | None
 
+    def events_since(self, earlier: "Status") -> list[Event]:
+        return [event for event in self.events if event.image > earlier.seen]
+
     def __str__(self) -> str:
         parts = [self.activity]
         if self.shift is not None:

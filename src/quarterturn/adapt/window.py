@@ -14,7 +14,7 @@ from quarterturn.adapt.corrections.watch import MEMORY
 from quarterturn.adapt.learner import Learner
 from quarterturn.models.model import Model
 from quarterturn.objectives.alignment import beyond_chance, deviation, moments, norm_layers, watching
-from quarterturn.objectives.entropy import entropy
+from quarterturn.objectives.entropy import entropy, marginal_entropy
 
 # The source's spectrum counts as this many pictures of the stream.
 _SPECTRUM_PRIOR = 8
@@ -156,8 +156,7 @@ class Window:
         rarest = float(((self.memory["mixture"] + 1e-3) / (prior + 1e-3)).min())
         overlap = float(torch.minimum(mixture, prior).sum())
         mixed = np.clip(min(rarest - _RAREST, overlap - _OVERLAP) / _RAMP, 0, 1)
-        together = entropy(logits.log_softmax(1).logsumexp(0, keepdim=True))[0]
-        return _INFORMATION_WEIGHT * mixed * (together - entropy(logits).mean())
+        return _INFORMATION_WEIGHT * mixed * (marginal_entropy(logits) - entropy(logits).mean())
 
     def _note_classes(self, probabilities: Tensor) -> None:
         self._blend("mixture", self.targets.mixture(probabilities))

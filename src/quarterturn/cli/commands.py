@@ -1,7 +1,7 @@
 """The commands. Each imports its workflow when it runs, so that `--help` is quick."""
 
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -11,7 +11,9 @@ from cyclopts import App, Parameter
 
 from quarterturn import __version__
 from quarterturn.cli.options import Compute, Loading, Settings, parse_integers, parse_settings
+from quarterturn.errors import import_extra
 from quarterturn.report.rows import format_row
+from quarterturn.serve.limits import Limits
 from quarterturn.settings import listed
 
 app = App(
@@ -21,7 +23,7 @@ app = App(
     suppress_keyboard_interrupt=False,
     default_parameter=Parameter(negative=()),
 )
-_ON_CPU, _AS_SAVED = Compute(), Loading()
+_ON_CPU, _AS_SAVED, _USUAL_LIMITS = Compute(), Loading(), Limits()
 
 
 @app.command
@@ -48,6 +50,7 @@ def train(
     recipe: str | None = None,
     start: Annotated[str | None, Parameter(name="--from")] = None,
     unlabelled: str | None = None,
+    unlabelled_shift: str | None = None,
     settings: Settings = None,
     seed: int = 0,
     compute: Compute = _ON_CPU,
@@ -67,6 +70,8 @@ def train(
         A trained model to fine-tune to the data's classes.
     unlabelled
         Images of the shifted domain, which the rotation task also trains on.
+    unlabelled_shift
+        A corruption to apply to those first, at severity 5, as bench would.
     settings
         NAME=VALUE: epochs, batch_size, optimizer, lr, weight_decay, drops, filter_norm, rotation,
         pairing; from scratch also size, mirror, depth, width, norm, split.
@@ -83,14 +88,15 @@ def train(
         recipe=recipe,
         start=origin,
         unlabelled=unlabelled,
+        unlabelled_shift=unlabelled_shift,
         seed=seed,
         progress=True,
         **compute.keywords(),
         **chosen,
     )
     if model.rotation_check:
-        print(model.rotation_check["explanation"])
-    print(f"wrote {out}: {len(model.classes):,} classes, {model.preprocessing.size} px")
+        _say_once(model.rotation_check["explanation"])
+    _say_once(f"wrote {out}: {len(model.classes):,} classes, {model.preprocessing.size} px")
 
 
 @app.command
@@ -126,11 +132,19 @@ def attach(
     options = compute.keywords() | loading.keywords()
     ready = attach(model, data, out=out, finetune=finetune, steps=steps, seed=seed, progress=True, **options)
     assert ready.rotation_check is not None
-    print(ready.rotation_check["explanation"])
+    _say_once(ready.rotation_check["explanation"])
     if not ready.statistics["mirror"]:
-        print("mirroring changes the class of these images, so auto will not average over mirror images")
+        _say_once("mirroring changes the class of these images, so auto will not average over mirror images")
     rate = "the paper's" if ready.lr is None else f"{ready.lr:g}"
-    print(f"wrote {out}: split after {ready.architecture['split']}, test-time learning rate {rate}")
+    _say_once(f"wrote {out}: split after {ready.architecture['split']}, test-time learning rate {rate}")
+
+
+def _say_once(line: str) -> None:
+    """Under torchrun every process has the same to say."""
+    from quarterturn.train.team import Team
+
+    if Team.current().leads:
+        print(line)
 
 
 @app.command
@@ -203,6 +217,7 @@ def bench(
     limit: int | None = None,
     distinct: bool = False,
     seeds: str = "0",
+    cluster: str | None = None,
     settings: Settings = None,
     compute: Compute = _ON_CPU,
     loading: Loading = _AS_SAVED,
@@ -231,6 +246,8 @@ def bench(
         Give each shift different images.
     seeds
         One run for each, joined by commas.
+    cluster
+        The address of a Ray cluster to run on: auto, HOST:PORT or ray://HOST:PORT.
     settings
         NAME=VALUE for every method that has that setting, or METHOD.NAME=VALUE for one.
     """
@@ -246,6 +263,7 @@ def bench(
         limit=limit,
         distinct=distinct,
         seeds=parse_integers("seeds", seeds),
+        cluster=cluster,
         out=out,
         progress=True,
         **compute.keywords(),
@@ -341,3 +359,56 @@ def corrupt(
     levels = parse_integers("severities", severities)
     count = corrupt_folder(source, out, listed("shifts", shifts), levels, seed, size, progress=True)
     print(f"wrote corrupted copies of {count:,} images to {out}")
+
+
+@app.command
+def serve(
+    model: str,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: Annotated[str | None, Parameter(env_var="QUARTERTURN_TOKEN")] = None,
+    state_dir: Path | None = None,
+    method: str = "auto",
+    settings: Settings = None,
+    seed: int = 0,
+    limits: Annotated[Limits, Parameter(name="*", group="Limits")] = _USUAL_LIMITS,
+    compute: Compute = _ON_CPU,
+    loading: Loading = _AS_SAVED,
+) -> None:
+    """Classify images over HTTP, adapting to each stream of them separately.
+
+    Parameters
+    ----------
+    model
+        cifar10-resnet26, timm:NAME, torchvision:NAME or a model file.
+    host
+        The address to listen on. Any but loopback needs a token.
+    port
+        0 takes any free one.
+    token
+        What clients must send as their bearer token.
+    state_dir
+        A folder that carries each stream's adaptation from run to run.
+    method
+        Any that predict takes.
+    settings
+        NAME=VALUE, as for predict.
+    """
+    for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client"):
+        import_extra(module, "serve")
+    from quarterturn.serve.access import listen, url_of
+
+    with listen(host, port, token) as listener:
+        from quarterturn import Adapter, load
+        from quarterturn.serve.server import serving
+
+        choices = {"method": method, "seed": seed, "precision": compute.precision}
+        choices |= parse_settings(settings, signature(Adapter).parameters)
+        network = load(model, **loading.keywords())
+        with serving(network, choices, compute.device, state_dir, limits, token) as server:
+            print(f"serving {model} at {url_of(listener)}", file=sys.stderr, flush=True)
+            # uvicorn raises the signal again once it has stopped.
+            with suppress(KeyboardInterrupt):
+                server.run([listener])

@@ -40,6 +40,12 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Nothing else may be writing there."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.part"):
+        draft.unlink()
+
+
 def write_bytes(path: PathLike, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)

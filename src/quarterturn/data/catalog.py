@@ -12,6 +12,7 @@ from quarterturn.data.folders import read_folder, visible_names
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.label_table import TABLE_SUFFIXES, read_label_table
 from quarterturn.data.released import GENERATED_MARK, Released, find_cifar_c, find_imagenet_c
+from quarterturn.data.vid_robust import is_vid_robust, read_vid_robust
 from quarterturn.errors import InputError
 
 Data = PathLike | ImageSet
@@ -55,12 +56,15 @@ _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "v
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Clean test pictures, files of corrupted ones, or both. `kind` says who made those files."""
+    """Clean test pictures, files of corrupted ones, or both. `kind` says who made those files.
+
+    `standard` names the published benchmark that this is, if any.
+    """
 
     name: str
     clean: ImageSet | None
     released: Released = field(default_factory=dict)
-    is_imagenet_c: bool = False
+    standard: str | None = None
     kind: str = "released"
 
 
@@ -88,15 +92,17 @@ def open_benchmark(data: Data) -> Benchmark:
     if isinstance(data, str) and (corrupted := DOWNLOADS.get(f"{data.removesuffix('-c')}-c")):
         clean = open_data(data.removesuffix("-c"), "test")
         folder = corrupted.fetch() if data.endswith("-c") else data_root() / corrupted.path
-        return Benchmark(data, clean, find_cifar_c(folder, clean.classes))
+        return Benchmark(data, clean, find_cifar_c(folder, clean.classes), data.removesuffix("-c"))
     name, path = os.fspath(data), Path(data).expanduser()
     if data not in DOWNLOADS and path.is_dir():
         if released := find_cifar_c(path, None):
             return Benchmark(name, None, released)
         if released := find_imagenet_c(path):
             ours = (path / GENERATED_MARK).exists()
-            return Benchmark(name, None, released, not ours, "generated" if ours else "released")
-    return Benchmark(name, open_data(data, "test"))
+            standard, kind = (None, "generated") if ours else ("imagenet-c", "released")
+            return Benchmark(name, None, released, standard, kind)
+    standard = name if data in DOWNLOADS else "vid-robust" if is_vid_robust(path) else None
+    return Benchmark(name, open_data(data, "test"), standard=standard)
 
 
 def _open_named(name: str, split: str) -> ImageSet:
@@ -111,6 +117,8 @@ def _open_named(name: str, split: str) -> ImageSet:
 
 
 def _open_folder(folder: Path, split: str) -> ImageSet:
+    if is_vid_robust(folder):
+        return read_vid_robust(folder)
     for layout in cifar.LAYOUTS:
         for place in (folder, folder / layout.folder):
             if (place / layout.names).is_file() and (place / layout.test).is_file():

@@ -1,6 +1,7 @@
 """Image files to the pixels that a viewer shows."""
 
 import io
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,21 +31,49 @@ def read_image(path: PathLike) -> np.ndarray:
     >>> read_image("photo.jpg").shape
     (3000, 4000, 3)
     """
+    with _blaming(path), Path(path).open("rb") as file:
+        return _decode(file)
+
+
+def decode_image(file: io.BytesIO, name: str) -> np.ndarray:
+    """`read_image`, for a file in memory."""
+    with _blaming(name):
+        return _decode(file)
+
+
+def count_pixels(file: io.BytesIO, name: str) -> int:
+    """From the header alone."""
+    with _blaming(name):
+        return math.prod(_open(file)[0].size)
+
+
+def _open(file: io.BufferedReader | io.BytesIO) -> tuple[Image.Image, int | None]:
+    """The undecoded picture, and Pillow's own limit on pixels."""
+    with _without_pillow_limit() as pillow_limit:
+        try:
+            return Image.open(file, formats=_FORMATS), pillow_limit
+        except Image.UnidentifiedImageError:
+            empty = not file.seek(0, io.SEEK_END)
+            raise ValueError(
+                "the file is empty" if empty else f"not an image in any of {', '.join(_FORMATS)}"
+            ) from None
+
+
+def _decode(file: io.BufferedReader | io.BytesIO) -> np.ndarray:
+    picture, pillow_limit = _open(file)
+    require_within_limit(picture.width, picture.height)
+    # Some decoders check Pillow's limit again. Large pictures thereby also take turns.
+    large = picture.width * picture.height > (pillow_limit or MAX_PIXELS)
+    with _without_pillow_limit() if large else nullcontext():
+        return as_shown(picture)
+
+
+@contextmanager
+def _blaming(name: PathLike) -> Iterator[None]:
     try:
-        with Path(path).open("rb") as file:
-            with _without_pillow_limit() as pillow_limit:
-                picture = Image.open(file, formats=_FORMATS)
-            require_within_limit(picture.width, picture.height)
-            # Some decoders check Pillow's limit again. Large pictures thereby also take turns.
-            large = picture.width * picture.height > (pillow_limit or MAX_PIXELS)
-            with _without_pillow_limit() if large else nullcontext():
-                return as_shown(picture)
-    except Image.UnidentifiedImageError:
-        empty = Path(path).stat().st_size == 0
-        cause = "the file is empty" if empty else f"not an image in any of {', '.join(_FORMATS)}"
-        raise UnreadableInput(f"{path}: {cause}") from None
+        yield
     except Exception as error:  # decoders raise many types on damaged data
-        raise UnreadableInput(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        raise UnreadableInput(f"{name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def require_within_limit(width: int, height: int) -> None:

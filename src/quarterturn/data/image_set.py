@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class ImageSet:
     `shuffled` says that the order is already random, so that any first part is a fair sample.
     """
 
+    # Whether answers are judged in `classes` that each cover several of the model's.
+    coarse: ClassVar[bool] = False
     name: str
     images: Sequence[Any] | np.ndarray
     labels: np.ndarray | None = None
@@ -67,6 +69,13 @@ class ImageSet:
         labels = None if self.labels is None else self.labels[indices]
         return replace(self, images=[self.images[index] for index in indices], labels=labels)
 
+    def anchored(self) -> "ImageSet":
+        """With absolute paths, for a process that works in another folder."""
+        if isinstance(self.images, np.ndarray):
+            return self
+        images = [Path(item).absolute() if isinstance(item, str | Path) else item for item in self.images]
+        return replace(self, images=images)
+
     def for_classes(self, classes: Sequence[str], descriptions: Sequence[str] = ()) -> "ImageSet":
         """The same set, with labels that index a model's `classes`."""
         labels = self.require_labels()
@@ -81,6 +90,10 @@ class ImageSet:
                 f"{self.name} has the label {labels.max()}, but the model has {len(classes)} classes"
             )
         return replace(self, labels=labels, classes=tuple(classes))
+
+    def judge(self, index: int, probabilities: np.ndarray) -> tuple[np.ndarray, int]:
+        """A model's answer for that picture in terms of `classes`, and the label to hold it against."""
+        return probabilities, self.require_labels()[index]
 
     def read(
         self, indices: Iterable[int], prepare: Prepare, batch_size: int = 64
@@ -102,6 +115,12 @@ class ImageSet:
         kept = np.array([index for part, _ in batches for index in part], np.int64)
         return kept, [image for _, part in batches for image in part]
 
+    def sample(self, indices: Iterable[int], prepare: Prepare) -> list[np.ndarray]:
+        """Those of the pictures that can be read, which must be at least one."""
+        if not (images := self.read_all(indices, prepare)[1]):
+            raise InputError(f"none of the chosen images in {self.name} can be read")
+        return images
+
     def _load(self, prepare: Prepare, index: int) -> tuple[int, np.ndarray] | None:
         item = self.images[index]
         try:
@@ -113,9 +132,9 @@ class ImageSet:
             return None
         return index, prepare(image)
 
-    def digest(self) -> str:
+    def digest(self, preface: str = "") -> str:
         """SHA-256 of the labels and pixels; files count by name, size and modification time."""
-        content = hashlib.sha256()
+        content = hashlib.sha256(preface.encode())
         for item in self.images:
             if isinstance(item, str | Path):
                 stat = Path(item).stat() if Path(item).exists() else None

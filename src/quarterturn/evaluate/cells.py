@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
@@ -55,6 +56,10 @@ class Outcome:
         )
 
 
+def unadapted_outcomes(outcomes: Mapping[Cell, Outcome]) -> dict[Stream, Outcome]:
+    return {cell.stream: outcome for cell, outcome in outcomes.items() if cell.method.name == "none"}
+
+
 def run_cell(
     cell: Cell, model: Model, backend: Backend, advance: Advance, cancelled: threading.Event
 ) -> Outcome:
@@ -73,7 +78,7 @@ def run_cell(
         seconds += time.perf_counter() - began
         discarded = np.zeros(len(call), np.int64)
         discarded[-1] = (status := adapter.status).discarded - earlier.discarded
-        events += [asdict(event) for event in status.events if event.image > earlier.seen]
+        events += map(asdict, status.events_since(earlier))
         scores.append(_score(probabilities, stream, list(call)) | {"discarded": discarded})
         played += call
         advance(len(call))
@@ -91,8 +96,9 @@ def run_cell(
 
 def _score(probabilities: np.ndarray, stream: Stream, places: list[int]) -> dict[str, np.ndarray]:
     indices, parts = stream.indices[places], stream.parts[places]
-    pairs = zip(parts, indices, strict=True)
-    labels = np.array([stream.conditions[part].data.require_labels()[index] for part, index in pairs])
+    rows = zip(parts, indices, probabilities, strict=True)
+    judged = (stream.conditions[part].data.judge(index, answer) for part, index, answer in rows)
+    probabilities, labels = map(np.array, zip(*judged, strict=True))
     of_label = probabilities[np.arange(len(labels)), labels]
     return {
         "index": indices,

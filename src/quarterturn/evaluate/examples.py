@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from quarterturn.evaluate.cells import Cell, Outcome
+from quarterturn.evaluate.cells import Cell, Outcome, unadapted_outcomes
 from quarterturn.models.model import Model
 
 _OF_EACH_KIND, _SIDE = 8, 96
@@ -17,9 +17,10 @@ _OF_EACH_KIND, _SIDE = 8, 96
 
 def pick_examples(outcomes: Mapping[Cell, Outcome], method: str, model: Model) -> list[dict[str, Any]]:
     """A fair sample, over all of that method's streams."""
-    unadapted = {cell.stream: each for cell, each in outcomes.items() if cell.method.name == "none"}
+    unadapted = unadapted_outcomes(outcomes)
     runs = [(c.stream, each, unadapted[c.stream]) for c, each in outcomes.items() if c.method.name == method]
-    names, examples = model.descriptions or model.classes, []
+    data, examples = runs[0][0].conditions[0].data, []
+    names = (data.coarse and data.classes) or model.descriptions or model.classes
     for kind, wrong_now in (("fixed", False), ("broken", True)):
         changed = [
             np.flatnonzero((own.wrong == wrong_now) & (base.wrong != wrong_now)) for _, own, base in runs

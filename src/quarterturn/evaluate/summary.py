@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quarterturn.errors import InputError
-from quarterturn.evaluate.cells import Cell, Outcome
+from quarterturn.evaluate.cells import Cell, Outcome, unadapted_outcomes
 from quarterturn.evaluate.paired import compare, mean_corruption_error
 from quarterturn.evaluate.streams import Condition
 from quarterturn.evaluate.sweep import Sweep
@@ -22,16 +22,13 @@ class _Score(NamedTuple):
     unadapted: Outcome
 
 
-def summarise(
-    cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome], sweep: Sweep, with_mce: bool
-) -> dict[str, Any]:
+def summarise(outcomes: Mapping[Cell, Outcome], sweep: Sweep, with_mce: bool) -> dict[str, Any]:
     """A row per method and condition; a mean per method and severity, over corruptions and seeds; and mCE."""
-    unadapted = {cell.stream: outcomes[cell] for cell in cells if cell.method.name == "none"}
     scores = [
         _Score(cell, condition, outcomes[cell].of(parts), base.of(parts))
-        for stream, base in unadapted.items()
+        for stream, base in unadapted_outcomes(outcomes).items()
         for condition, parts in stream.scored()
-        for cell in cells
+        for cell in outcomes
         if cell.stream is stream
     ]
     rows = [
@@ -62,7 +59,7 @@ def summarise(
         for (severity, method), group in groups.items()
         if len(group) > 1
     ]
-    methods = dict.fromkeys(cell.method.name for cell in cells) if with_mce else {}
+    methods = dict.fromkeys(cell.method.name for cell in outcomes) if with_mce else {}
     mce = {name: mean_corruption_error([row for row in rows if row["method"] == name]) for name in methods}
     return {"cells": rows, "means": means, "mce": {name: v for name, v in mce.items() if v is not None}}
 

@@ -12,6 +12,7 @@ import torch
 from quarterturn import __version__
 from quarterturn.data.image_set import ImageSet
 from quarterturn.evaluate.cells import Cell, Outcome, run_cell
+from quarterturn.evaluate.cluster import Cluster
 from quarterturn.kernels.backend import Backend
 from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.model import Model
@@ -24,8 +25,10 @@ RECORDS_FILE = TensorFile("records", version=1)
 class Sweep:
     """A cell's file is named for everything that decides its result, so a stale one is never used."""
 
-    def __init__(self, model: Model, backend: Backend, folder: Path | None) -> None:
-        self.model, self.backend, self.folder = model, backend, folder
+    def __init__(
+        self, model: Model, backend: Backend, folder: Path | None, cluster: Cluster | None = None
+    ) -> None:
+        self.model, self.backend, self.folder, self.cluster = model, backend, folder, cluster
         self.model_digest = model.digest()
         self._attached_digest = model.attachment_digest()
         self.data_digest = cache(ImageSet.digest)
@@ -55,17 +58,24 @@ class Sweep:
         failed = threading.Event()
         with progress_bar("images", total, progress, done) as advance:
 
-            def run_and_keep(cell: Cell) -> Outcome:
-                outcome = run_cell(cell, self.model, self.backend, advance, failed)
+            def keep(cell: Cell, outcome: Outcome) -> None:
                 if cell in paths:
                     _write(paths[cell], outcome)
-                return outcome
+                outcomes[cell] = outcome
 
-            if self._spreads(pending):
-                finished = spread(run_and_keep, pending, failed)
+            def run_here(cell: Cell) -> None:
+                keep(cell, run_cell(cell, self.model, self.backend, advance, failed))
+
+            if self.cluster:
+                for cell, outcome in self.cluster.run(pending, self.model):
+                    keep(cell, outcome)
+                    advance(len(cell.stream.indices))
+            elif self._spreads(pending):
+                spread(run_here, pending, failed)
             else:
-                finished = list(map(run_and_keep, pending))
-        return outcomes | dict(zip(pending, finished, strict=True))
+                for cell in pending:
+                    run_here(cell)
+        return {cell: outcomes[cell] for cell in cells}
 
     def _spreads(self, cells: Sequence[Cell]) -> bool:
         """A few streams of large pictures do better with all the cores on each."""
@@ -76,7 +86,7 @@ class Sweep:
 
 def _write(path: Path, outcome: Outcome) -> None:
     header = {name: value for name, value in vars(outcome).items() if name != "records"}
-    RECORDS_FILE.write(path, header, {name: torch.from_numpy(v) for name, v in outcome.records.items()})
+    RECORDS_FILE.write(path, header, {name: torch.tensor(v) for name, v in outcome.records.items()})
 
 
 def _read(path: Path) -> Outcome:

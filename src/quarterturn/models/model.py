@@ -52,6 +52,11 @@ class Model(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classifier(self.trunk(inputs))
 
+    def turn_logits(self, inputs: Tensor) -> Tensor:
+        """The rotation branch's answer: 0 to 3 quarter turns."""
+        assert self.rotation is not None
+        return self.rotation(self.trunk(inputs))
+
     def clone(self) -> "Model":
         with torch.inference_mode(False):
             return copy.deepcopy(self).cpu().eval()

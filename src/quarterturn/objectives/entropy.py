@@ -10,6 +10,11 @@ def entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
+def marginal_entropy(logits: Tensor) -> Tensor:
+    """Of the mean of the rows' softmaxes."""
+    return entropy(logits.log_softmax(1).logsumexp(0, keepdim=True))[0]
+
+
 def entropy_of(probabilities: Tensor) -> Tensor:
     return -probabilities.xlogy(probabilities).sum(1)
 

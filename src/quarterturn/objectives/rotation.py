@@ -69,8 +69,8 @@ class Rotation:
         self, model: Model, views: np.ndarray, targets: np.ndarray, device: torch.device
     ) -> list[Loss]:
         def logits_of(part: np.ndarray) -> Tensor:
-            assert model.rotation is not None
-            return model.rotation(model.trunk(model.preprocessing.normalise(part, device)))
+            return model.turn_logits(model.preprocessing.normalise(part, device))
 
-        shards = math.ceil(len(views) / _VIEWS_A_SHARD) if device.type == "cpu" else 1
+        # A BatchNorm that is learning needs all the views in one pass, for they are its batch.
+        shards = math.ceil(len(views) / _VIEWS_A_SHARD) if device.type == "cpu" and not model.training else 1
         return cross_entropy_shards(logits_of, views, targets, shards)

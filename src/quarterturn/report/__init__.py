@@ -1,1 +1,3 @@
 """Tables, figures and the HTML page, from saved results alone."""
+
+RESULTS_VERSION = 1

@@ -31,6 +31,11 @@ class Run:
     def methods(self) -> list[str]:
         return list(self.results["methods"])
 
+    @property
+    def has_imagenet_classes(self) -> bool:
+        """As in the paper, such a model is shown by its accuracy."""
+        return len(self.results["model"]["classes"]) == 1000
+
     def hardest(self, method: str) -> list[dict[str, Any]]:
         """That method's cells at the highest severity, and the clean ones."""
         top = max((cell["severity"] for cell in self.results["cells"]), default=0)
@@ -45,6 +50,15 @@ class Run:
 
 def error_bars(run: Run) -> Figure | None:
     """Error for each corruption at the highest severity. A black mark is the paper's figure."""
+    return None if run.has_imagenet_classes else _bars(run, "error %", lambda error: error)
+
+
+def accuracy_bars(run: Run) -> Figure | None:
+    """Accuracy for each corruption at the highest severity. A black mark is the paper's figure."""
+    return _bars(run, "accuracy %", lambda error: 100 - error) if run.has_imagenet_classes else None
+
+
+def _bars(run: Run, measure: str, of_error: Callable[[np.ndarray], np.ndarray]) -> Figure | None:
     present = {cell["shift"] for cell in run.hardest("none")}
     shifts = [shift for shift in (CLEAN, *CORRUPTIONS) if shift in present]
     if not shifts:
@@ -56,18 +70,17 @@ def error_bars(run: Run) -> Figure | None:
     for number, method in enumerate(run.methods):
         cells = [[cell for cell in run.hardest(method) if cell["shift"] == shift] for shift in shifts]
         at = places + (number + 0.5) * width - 0.4
-        axes.bar(
-            at, [np.mean([cell["error"] for cell in seeds]) for seeds in cells], width, **run.style(method)
-        )
+        errors = np.array([np.mean([cell["error"] for cell in seeds]) for seeds in cells])
+        axes.bar(at, of_error(errors), width, **run.style(method))
         papers += [(x, paper_error(run.results, seeds[0])) for x, seeds in zip(at, cells, strict=True)]
     if known := [(x, y) for x, y in papers if y is not None]:
         xs, ys = np.array(known).T
-        axes.hlines(ys, xs - width / 2, xs + width / 2, "black", label="the paper's")
+        axes.hlines(of_error(ys), xs - width / 2, xs + width / 2, "black", label="the paper's")
     for group, members in groupby(zip(groups, places, strict=True), lambda pair: pair[0]):
         middle = float(np.mean([place for _, place in members]))
         axes.text(middle, 1.02, group, ha="center", weight="bold", transform=axes.get_xaxis_transform())
     axes.set_xticks(places, [shift.replace("_", " ") for shift in shifts], rotation=35, ha="right")
-    axes.set_ylabel("error %")
+    axes.set_ylabel(measure)
     return _with_legend(figure)
 
 
@@ -173,7 +186,14 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, 
 
 def each_figure(run: Run) -> Iterator[tuple[str, str, Figure]]:
     """Its name, its caption and itself."""
-    for draw in (error_bars, online_curves, alignment_scatter, error_against_cost, calibration):
+    for draw in (
+        error_bars,
+        accuracy_bars,
+        online_curves,
+        alignment_scatter,
+        error_against_cost,
+        calibration,
+    ):
         if (figure := draw(run)) is not None:
             yield draw.__name__, draw.__doc__ or "", figure
 

@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 
 from quarterturn.data.atomic import PathLike, write_bytes
 from quarterturn.errors import InputError
+from quarterturn.report import RESULTS_VERSION
 from quarterturn.report.figures import Run, each_figure
 from quarterturn.report.table import TEXT_COLUMNS, as_csv, as_latex, as_markdown, tables, title
 from quarterturn.report.verdict import verdicts
 
-RESULTS_VERSION = 1
 # A fixed salt makes the same results give the same page. A "$" in a name is no formula.
 _DRAWING: dict[Any, Any] = {"svg.hashsalt": "quarterturn", "text.parse_math": False, "font.size": 9}
 

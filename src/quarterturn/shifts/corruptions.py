@@ -131,6 +131,11 @@ def corrupt(
     return out
 
 
+def require_ready(name: str, severity: int, seed: int = 0) -> None:
+    """Check the arguments and fetch what the corruption needs, so that a long job cannot fail on them."""
+    corrupt(np.zeros((32, 32, 3), np.uint8), name, severity, seed)
+
+
 def corrupt_as_released(
     images: Sequence[np.ndarray], name: str, severity: int, seed: int, indices: np.ndarray
 ) -> np.ndarray:

@@ -12,7 +12,7 @@ from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.train.checkpoint import Output
-from quarterturn.train.cost import affordable_images, forward_flops
+from quarterturn.train.cost import Cost
 from quarterturn.train.joint import JointTraining
 from quarterturn.train.rate import STRETCH, measure_rate
 from quarterturn.train.recipes import LARGE_BRANCH, SMALL_BRANCH, Recipe
@@ -38,7 +38,7 @@ class Attachment:
         order = np.random.default_rng([3, seed]).permutation(len(data))
         held = int(np.clip(len(data) // 10, FEWEST_IMAGES // 2, 500))
         self.held_out, self.fitting = data.subset(order[:held]), data.subset(order[held:])
-        self.trunk_flops, self.branch_flops = forward_flops(model)
+        self.cost = Cost.of(model)
 
     def run(self, steps: int | None, finetune: Recipe | None, output: Output, progress: bool) -> None:
         """A branch that the model already has is kept, with its rate, unless more training is asked for."""
@@ -52,7 +52,7 @@ class Attachment:
             training = JointTraining(model, self.fitting, recipe, *arguments, "branch", steps)
             training.run(output.checkpoint("branch"), progress)
         # Before fine-tuning, which should have every labelled picture.
-        held_out = self._sample(self.held_out, affordable_images(model, 4, 50, 500))
+        held_out = self._sample(self.held_out, self.cost.affordable_images(4, 50, 500))
         check = partial(check_rotation, model, held_out, np.stack(self._sample(self.fitting, 200)))
         (model.rotation_check,) = self.backend.map(check, [self.backend], model.preprocessing.size)
         if finetune:
@@ -67,22 +67,19 @@ class Attachment:
         }
 
     def _affordable_steps(self, recipe: Recipe) -> int:
-        steps = _FITTING_FLOPS[recipe] / ((self.trunk_flops + 3 * self.branch_flops) * recipe.batch_size)
+        steps = _FITTING_FLOPS[recipe] / ((self.cost.trunk + 3 * self.cost.branch) * recipe.batch_size)
         return int(
             np.clip(steps, 50, max(_MOST_EPOCHS * math.ceil(len(self.fitting) / recipe.batch_size), 50))
         )
 
     def _sample(self, data: ImageSet, count: int) -> list[np.ndarray]:
-        _, images = data.read_all(range(min(count, len(data))), self.model.preprocessing.fit)
-        if not images:
-            raise InputError(f"too few of the images in {data.name} can be read")
-        return images
+        return data.sample(range(min(count, len(data))), self.model.preprocessing.fit)
 
     def _measure(self, held_out: list[np.ndarray], with_rate: bool) -> None:
         model, backend = self.model, self.backend
 
         def rate() -> None:
-            count = affordable_images(model, 12, 3 * STRETCH, 16 * STRETCH)
+            count = self.cost.affordable_images(12, 3 * STRETCH, 16 * STRETCH)
             model.lr = measure_rate(model, held_out[:count], backend, self.seed)
 
         def statistics() -> None:

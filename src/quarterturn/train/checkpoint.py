@@ -12,6 +12,7 @@ from quarterturn.data.atomic import PathLike, require_writable
 from quarterturn.errors import InputError
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import TensorFile, plain
+from quarterturn.train.team import Team
 
 _CHECKPOINT_FILE = TensorFile("training checkpoint", version=1)
 
@@ -23,7 +24,7 @@ class Output:
         self.path = path
         self._checkpoints: list[Path] = []
         if path is not None:
-            require_writable(path)
+            Team.current().by_leader(lambda: require_writable(path))
 
     def checkpoint(self, stage: str) -> Path | None:
         if self.path is None:
@@ -32,6 +33,9 @@ class Output:
         return self._checkpoints[-1]
 
     def finish(self, model: Model) -> None:
+        Team.current().by_leader(lambda: self._save(model))
+
+    def _save(self, model: Model) -> None:
         if self.path is not None:
             model.save(self.path)
         for checkpoint in self._checkpoints:
@@ -56,9 +60,11 @@ class Checkpoint:
 
     def restore(self) -> int:
         """Load the saved run, if there is one, and return how many steps it had taken."""
-        if not self.path.exists():
+        if not (
+            saved := Team.current().by_leader(lambda: self.path.exists() and _CHECKPOINT_FILE.read(self.path))
+        ):
             return 0
-        header, tensors = _CHECKPOINT_FILE.read(self.path)
+        header, tensors = saved
         if changed := [key for key in self.run if header["run"].get(key) != self.run[key]]:
             raise InputError(
                 f"{self.path} is an unfinished run with another {' and '.join(changed)}; "

@@ -43,12 +43,11 @@ def check_rotation(
 def rotation_error(model: Model, images: Sequence[np.ndarray], backend: Backend) -> float:
     """In percent, over all four turns of each picture."""
     network = backend.prepare(model)
-    assert network.rotation is not None
     wrong = 0
     with backend.predicting():
         for start in range(0, len(images), _BATCH):
             views, turns = turn_views(np.stack(images[start : start + _BATCH]), "expand")
-            logits = network.rotation(network.trunk(model.preprocessing.normalise(views, backend.device)))
+            logits = network.turn_logits(model.preprocessing.normalise(views, backend.device))
             wrong += int((logits.argmax(1).cpu() != torch.from_numpy(turns)).sum())
     return 100 * wrong / (4 * len(images))
 

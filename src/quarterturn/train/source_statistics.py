@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor
 
 from quarterturn.adapt.corrections.defects import noise_levels, remove_specks
+from quarterturn.adapt.corrections.repair import Repairer
 from quarterturn.adapt.corrections.spectrum import Spectrum, to_planes, transform
 from quarterturn.adapt.methods.eata import fisher_information
 from quarterturn.data.image_set import ImageSet
-from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.objectives.alignment import deviation, norm_layers, watching
-from quarterturn.train.cost import affordable_images
+from quarterturn.shifts.corruptions import corrupt
+from quarterturn.train.cost import Cost
 
 _BATCH = 16
 # More classes than this are clustered into groups, each with this many pictures or so.
@@ -34,12 +35,36 @@ _CONFIDENT = 0.8
 
 def record_statistics(model: Model, data: ImageSet, backend: Backend) -> None:
     """Set `model.statistics`, from as fair a sample of the pictures as is affordable."""
-    order = np.random.default_rng(0).permutation(len(data))[: affordable_images(model, 0.5, 200, 5000)]
-    _, images = data.read_all(order, model.preprocessing.fit)
-    if not images:
-        raise InputError(f"too few of the images in {data.name} can be read")
-    fisher = fisher_information(model, images[: affordable_images(model, 2, 64, 2000)], backend)
-    model.statistics = source_statistics(model, images, backend) | {"fisher": fisher}
+    cost = Cost.of(model)
+    order = np.random.default_rng(0).permutation(len(data))[: cost.affordable_images(0.5, 200, 5000)]
+    images = data.sample(order, model.preprocessing.fit)
+    found = source_statistics(model, images, backend)
+    found["fisher"] = fisher_information(model, images[: cost.affordable_images(2, 64, 2000)], backend)
+    found["smooth"] = smoothing_helps(model, found, images[: cost.affordable_images(8, 48, 256)], backend)
+    model.statistics = found
+
+
+def smoothing_helps(
+    model: Model, statistics: Mapping[str, Tensor], images: Sequence[np.ndarray], backend: Backend
+) -> Tensor:
+    """Whether the model keeps more of its answers on speckled copies once they are smoothed.
+
+    Smoothing also removes texture, which a network that bears noise well misses more.
+    """
+    network, speckled = backend.prepare(model), corrupt(images, "speckle_noise")
+
+    def answers(pictures: Sequence[np.ndarray]) -> Tensor:
+        parts = (np.stack(pictures[at : at + _BATCH]) for at in range(0, len(pictures), _BATCH))
+        with backend.estimating():
+            logits = [network(model.preprocessing.normalise(part, backend.device)) for part in parts]
+        return torch.cat(logits).float().softmax(1)
+
+    def kept(smooth: Tensor) -> float:
+        repairer = Repairer({**statistics, "smooth": smooth})
+        return float((clean * answers([repairer.repair(repairer.look(each)) for each in speckled])).sum())
+
+    clean = answers(images)
+    return max(torch.tensor([True, False]), key=kept)
 
 
 def source_statistics(model: Model, images: Sequence[np.ndarray], backend: Backend) -> dict[str, Tensor]:

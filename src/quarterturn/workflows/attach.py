@@ -11,13 +11,13 @@ from quarterturn.data.atomic import PathLike
 from quarterturn.data.catalog import open_data
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.pixels import Images, each_image
-from quarterturn.kernels.backend import Backend
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.settings import require_integer, require_seed
 from quarterturn.train.attaching import Attachment
 from quarterturn.train.checkpoint import Output
 from quarterturn.train.recipes import FINETUNE
+from quarterturn.train.team import join_team
 
 
 def attach(
@@ -44,7 +44,7 @@ def attach(
     require_seed(seed)
     if steps is not None:
         require_integer("steps", steps, 1)
-    backend, data, output = Backend.choose(device, precision), _as_set(images, finetune), Output(out)
+    backend, data, output = join_team(device, precision), _as_set(images, finetune), Output(out)
     network = load(model, **loading)
     if finetune:
         data = data.for_classes(network.classes, network.descriptions)

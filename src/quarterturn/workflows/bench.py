@@ -1,6 +1,7 @@
 """`bench`: methods x shifts x severities, each paired with the unadapted model."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from quarterturn.data.atomic import PathLike
 from quarterturn.data.catalog import Benchmark, Data, open_benchmark
 from quarterturn.errors import warn_skipped
 from quarterturn.evaluate.cells import Cell
+from quarterturn.evaluate.cluster import connected
 from quarterturn.evaluate.examples import pick_examples
 from quarterturn.evaluate.streams import Stream
 from quarterturn.evaluate.summary import summarise
@@ -32,6 +34,7 @@ def bench(
     distinct: bool = False,
     seeds: int | Sequence[int] = 0,
     out: PathLike | None = None,
+    cluster: str | None = None,
     device: str = "cpu",
     precision: str = "auto",
     progress: bool = False,
@@ -42,14 +45,17 @@ def bench(
     `shifts` default to the 15 reported corruptions. Each stream has `limit` pictures: the same ones
     for every shift, or with `distinct` different ones. `methods` are names or your own objects. A
     setting goes to every method that has it, or with a name such as "tent.lr" to that one.
+    `cluster` is the address of a Ray cluster to run on.
 
     >>> results = bench("cifar10-resnet26", "cifar10", ["ttt-online"], shifts="fog", limit=500, views=4)
     """
-    backend, network = Backend.choose(device, precision), as_model(model)
+    network = as_model(model)
     chosen, benchmark = choose_methods(methods, settings, network), open_benchmark(data)
     streams = choose_streams(benchmark, network, shifts, severities, stream, seeds, limit, distinct)
-    sweep = Sweep(network, backend, None if out is None else Path(out))
-    results = score(sweep, benchmark, streams, chosen, progress)
+    with nullcontext() if cluster is None else connected(cluster, device, precision) as workers:
+        backend = workers.backend if workers else Backend.choose(device, precision)
+        sweep = Sweep(network, backend, None if out is None else Path(out), workers)
+        results = score(sweep, benchmark, streams, chosen, progress)
     results["data"] |= {"limit": limit, "distinct": distinct}
     return save_results(results, out)
 
@@ -64,9 +70,9 @@ def score(
         warn_skipped(cause)
     return {
         **describe_run(sweep.model, methods, sweep.backend),
-        "data": {"name": benchmark.name, "skipped": skipped},
+        "data": {"name": benchmark.name, "standard": benchmark.standard, "skipped": skipped},
         "stream": streams[0].order,
         "seeds": list(dict.fromkeys(stream.seed for stream in streams)),
-        **summarise(cells, outcomes, sweep, benchmark.is_imagenet_c),
-        "examples": pick_examples({cell: outcomes[cell] for cell in cells}, methods[-1].name, sweep.model),
+        **summarise(outcomes, sweep, with_mce=benchmark.standard == "imagenet-c"),
+        "examples": pick_examples(outcomes, methods[-1].name, sweep.model),
     }

@@ -18,7 +18,7 @@ from quarterturn.data.released import GENERATED_MARK
 from quarterturn.errors import InputError, UnreadableInput, warn_skipped
 from quarterturn.progress import progress_bar
 from quarterturn.settings import require_integer
-from quarterturn.shifts.corruptions import corrupt, expand_shifts
+from quarterturn.shifts.corruptions import corrupt, expand_shifts, require_ready
 
 # The corruptions hold several float64 copies of a picture: about 100 bytes a pixel.
 _MAX_PIXELS, _MAX_SIDE = 25_000_000, 8192
@@ -38,8 +38,8 @@ def corrupt_folder(
     `size` first scales each picture's short side to that many pixels.
     """
     conditions = list(product(expand_shifts(shifts), severities))
-    for shift, severity in conditions:  # checks them, and fetches what they need
-        corrupt(np.zeros((32, 32, 3), np.uint8), shift, severity, seed)
+    for shift, severity in conditions:
+        require_ready(shift, severity, seed)
     if size is not None:
         require_integer("size", size, 8, 4096)
     if not source.exists():

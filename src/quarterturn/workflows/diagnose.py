@@ -13,7 +13,6 @@ from quarterturn.adapt.methods import DEFAULT_METHOD
 from quarterturn.data.atomic import PathLike
 from quarterturn.data.catalog import Data, open_benchmark
 from quarterturn.data.image_set import ImageSet
-from quarterturn.errors import InputError
 from quarterturn.evaluate.diagnosis import diagnose_pictures
 from quarterturn.evaluate.streams import Stream
 from quarterturn.evaluate.sweep import Sweep
@@ -81,7 +80,9 @@ def _with_labels(model: Model, streams: Sequence[Stream], backend: Backend, prog
             (condition,) = stream.conditions
             pictures = dict(islice(stream.play(model.preprocessing.fit), _EXAMINED))
             labels = condition.data.require_labels()[stream.indices[list(pictures)]]
-            found = diagnose_pictures(model, list(pictures.values()), labels, backend)
+            found = diagnose_pictures(
+                model, list(pictures.values()), None if condition.data.coarse else labels, backend
+            )
             advance(1)
             return condition.describe() | found
 
@@ -101,9 +102,7 @@ def _without_labels(
     adapters = [
         Adapter(model, m, seed=seed, precision=backend.precision, device=backend.device) for m in methods
     ]
-    _, images = data.read_all(indices, model.preprocessing.fit)
-    if not images:
-        raise InputError(f"none of the chosen images in {data.name} can be read")
+    images = data.sample(indices, model.preprocessing.fit)
     with progress_bar("methods", len(methods), progress) as advance:
         answers = {}
         for adapter in adapters:

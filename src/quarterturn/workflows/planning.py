@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from quarterturn.adapt.method import Method
 from quarterturn.adapt.methods import find_method
 from quarterturn.data.catalog import Benchmark
@@ -14,7 +12,7 @@ from quarterturn.errors import InputError, require_choice
 from quarterturn.evaluate.streams import Condition, Stream, plan_streams
 from quarterturn.models.model import Model
 from quarterturn.settings import listed, require_integer, require_known, require_seed
-from quarterturn.shifts.corruptions import CLEAN, REPORTED, corrupt, expand_shifts
+from quarterturn.shifts.corruptions import CLEAN, REPORTED, expand_shifts, require_ready
 from quarterturn.shifts.orders import ORDERS
 
 Methods = str | Method | Sequence[str | Method]
@@ -79,6 +77,5 @@ def _condition(benchmark: Benchmark, model: Model, shift: str, level: int) -> Co
         )
     if shift == CLEAN:
         return Condition(shift, level, CLEAN, benchmark.clean, corrupts=False)
-    # Now, so that a download that it needs fails before any cell has run.
-    corrupt(np.zeros((32, 32, 3), np.uint8), shift, level)
+    require_ready(shift, level)
     return Condition(shift, level, "generated", benchmark.clean, corrupts=True)

@@ -6,8 +6,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from quarterturn.adapt.adapter import Adapter
 from quarterturn.adapt.method import Method
 from quarterturn.adapt.methods import DEFAULT_METHOD
@@ -16,6 +14,7 @@ from quarterturn.data.stream import Picture, read_stream
 from quarterturn.errors import InputError
 from quarterturn.models.model import Model
 from quarterturn.settings import require_integer
+from quarterturn.workflows.rows import Rows
 
 _SAVE_SECONDS = 60
 
@@ -51,23 +50,16 @@ def predict(
 
     `tell` gets a line when adaptation starts or stops, and when the guard acts.
     """
-    require_integer("top", top, 1, len(model.classes))
+    rows = Rows(model, adapter.backend)
+    rows.require_top(top)
     require_integer("every", every, 1)
-    adapts = adapter.method.adapts
-    unadapted = Adapter(model, "none", device=adapter.backend.device) if adapts else None
     saved, seen, status = time.monotonic(), adapter.seen, adapter.status
     try:
         for batch in _batches(adapter.method, inputs, model, every):
-            images = [picture.pixels for picture in batch]
-            answers = _ranked(adapter(images), model, top)
-            plain = _ranked(unadapted(images), model, 1) if unadapted else answers
-            for picture, ranked, before in zip(batch, answers, plain, strict=True):
-                place = {"source": picture.source, "frame": picture.frame}
-                yield {**place, **ranked[0], "unadapted": before[0], "top": ranked}
+            yield from rows.answer(adapter, batch, top)
             earlier, status = status, adapter.status
-            for event in status.events:
-                if event.image > earlier.seen:
-                    tell(f"the guard {event}")
+            for event in status.events_since(earlier):
+                tell(f"the guard {event}")
             if status.activity != earlier.activity:
                 tell(f"by image {status.seen:,}: {status}")
             if state is not None and time.monotonic() - saved > _SAVE_SECONDS:
@@ -87,12 +79,3 @@ def _batches(method: Method, inputs: Iterable[str], model: Model, every: int) ->
         return read
     pictures = chain.from_iterable(read)
     return iter(lambda: list(islice(pictures, method.span)), [])
-
-
-def _ranked(probabilities: Tensor, model: Model, top: int) -> list[list[dict[str, Any]]]:
-    def answer(confidence: float, index: int) -> dict[str, Any]:
-        described = {"description": model.descriptions[index]} if model.descriptions else {}
-        return {"label": model.classes[index], **described, "confidence": round(confidence, 6)}
-
-    confidences, indices = probabilities.topk(top)
-    return [list(map(answer, *pair)) for pair in zip(confidences.tolist(), indices.tolist(), strict=True)]

@@ -15,12 +15,11 @@ from quarterturn.kernels.backend import Backend
 from quarterturn.kernels.workers import core_count
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import plain
-from quarterturn.report.page import RESULTS_VERSION, write_report
+from quarterturn.report import RESULTS_VERSION
 
 
 def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "numpy", "numba", "pillow", "scipy")}
-    trained = model.provenance.get("train", {})
     return {
         "format_version": RESULTS_VERSION,
         "model": {
@@ -28,9 +27,7 @@ def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> d
             "sha256": model.digest(),
             "architecture": model.architecture,
             "classes": model.classes,
-            # A branch that attach fitted comes with its own rate.
-            "jointly_trained": model.rotation is not None and model.lr is None,
-            "plain_training": not (trained.get("unlabelled") or trained.get("recipe", {}).get("pairing")),
+            "training": _training(model),
         },
         "methods": {method.name: method.settings() if method.adapts else {} for method in methods},
         "provenance": {
@@ -44,10 +41,23 @@ def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> d
     }
 
 
+def _training(model: Model) -> str:
+    """Which of the paper's ways the classifier was trained in."""
+    trained = model.provenance.get("train", {})
+    if trained.get("unlabelled"):
+        return "uda-ss"
+    if trained.get("recipe", {}).get("pairing"):
+        return "alp"
+    # A branch that attach fitted comes with its own rate.
+    return "joint" if model.rotation is not None and model.lr is None else "baseline"
+
+
 def save_results(results: Mapping[str, Any], out: PathLike | None) -> dict[str, Any]:
     """Write results.json and report.html, if there is a folder. Returns the results as the file has them."""
     text = json.dumps(results, indent=1, default=plain)
     if out is not None:
+        from quarterturn.report.page import write_report  # matplotlib is slow to start
+
         write_bytes(Path(out, "results.json"), text.encode())
         write_report(out)
     return json.loads(text)

@@ -7,23 +7,25 @@ from typing import Any
 import torch
 
 from quarterturn.data.atomic import PathLike
-from quarterturn.data.catalog import Data, open_data
+from quarterturn.data.catalog import Data, open_benchmark, open_data
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, look_up, require_choice
-from quarterturn.kernels.backend import Backend
 from quarterturn.models.building import PREACT_RESNET, build_model, numbered
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.models.preprocessing import IMAGENET, Preprocessing
 from quarterturn.models.resnet import PreActResNet
 from quarterturn.settings import require_integer, require_known, require_seed
+from quarterturn.shifts.corruptions import CORRUPTIONS
 from quarterturn.train.attaching import Attachment
 from quarterturn.train.checkpoint import Output
 from quarterturn.train.joint import JointTraining
 from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, RECIPES, Recipe
 from quarterturn.train.relabelling import relabel
 from quarterturn.train.source_statistics import record_statistics
+from quarterturn.train.team import join_team
+from quarterturn.workflows.planning import choose_streams
 
 _RECIPE_SETTINGS = [field.name for field in fields(Recipe)]
 _RESNET_SETTINGS = [field.name for field in fields(PreActResNet)]
@@ -36,6 +38,7 @@ def train(
     recipe: str | None = None,
     start: ModelSource | None = None,
     unlabelled: Data | None = None,
+    unlabelled_shift: str | None = None,
     seed: int = 0,
     device: str = "cpu",
     precision: str = "auto",
@@ -47,6 +50,7 @@ def train(
     `start` is a trained model to fine-tune to the data's classes. `settings` change the recipe
     (`epochs`, `lr`, `rotation`, ...) and, from scratch, the network (`size`, `depth`, `norm`, ...).
     The rotation task also sees `unlabelled`, pictures of the shifted domain: the paper's UDA-SS.
+    `unlabelled_shift` first corrupts them at severity 5, as `bench` does.
 
     >>> model = train("cifar10", "mine.safetensors", recipe="fast", epochs=10)
     """
@@ -64,13 +68,15 @@ def train(
     plan = replace(plan, **{name: settings.pop(name) for name in _RECIPE_SETTINGS if name in settings})
     if unlabelled is not None and (start is not None or plan.rotation == "none"):
         raise InputError("unlabelled images are for the rotation task, when training from scratch")
-    others = None if unlabelled is None else open_data(unlabelled, "test", labelled=False)
-    backend, pictures, output = Backend.choose(device, precision), open_data(data, "train"), Output(out)
+    if unlabelled_shift is not None and unlabelled is None:
+        raise InputError("a shift for the unlabelled images needs those images; give them too")
+    backend, pictures, output = join_team(device, precision), open_data(data, "train"), Output(out)
     labels = pictures.require_labels()
     classes = pictures.classes or numbered(int(labels.max()) + 1)
     if len(classes) < 2:
         raise InputError(f"{pictures.name} has only one class; training needs at least two")
 
+    others = None
     with torch.inference_mode(False):
         if start is not None:
             if plan.rotation == "none" or plan.optimizer == "muon":
@@ -84,14 +90,27 @@ def train(
             model = _new_model(pictures, classes, settings, seed)
             if plan.rotation != "none":
                 model.add_rotation_branch(seed)
+            others = None if unlabelled is None else _unlabelled(unlabelled, unlabelled_shift, model, seed)
             training = JointTraining(model, pictures, plan, backend, seed, unlabelled=others)
             training.run(output.checkpoint("train"), progress)
             record_statistics(model, pictures, backend)
     model.provenance["train"] = {"recipe": asdict(plan), "images": len(pictures), "seed": seed}
     if others is not None:
         model.provenance["train"]["unlabelled"] = len(others)
+        model.provenance["train"]["unlabelled_shift"] = unlabelled_shift
     output.finish(model)
     return model
+
+
+def _unlabelled(data: Data, shift: str | None, model: Model, seed: int) -> ImageSet:
+    if shift is None:
+        return open_data(data, "test", labelled=False)
+    require_choice("shift", shift, CORRUPTIONS)
+    (stream,) = choose_streams(open_benchmark(data), model, shift, 5, "stored", seed, None, False)
+    (condition,) = stream.conditions
+    if not condition.corrupts:
+        return condition.data
+    return ImageSet(condition.data.name, [image for _, image in stream.play(model.preprocessing.fit)])
 
 
 def _new_model(pictures: ImageSet, classes: Sequence[str], settings: dict[str, Any], seed: int) -> Model:

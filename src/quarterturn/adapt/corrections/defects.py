@@ -21,7 +21,8 @@ _NORMAL_MEDIAN = 0.6745
 def remove_specks(image: np.ndarray, noise: float = 0) -> tuple[np.ndarray, float]:
     """The picture with each speck replaced by its neighbours' median, and the share of specks."""
     cleaned, contrast = image.copy(), int(_SPECK_LEVELS + _SPECK_DEVIATIONS * 255 * noise)
-    return cleaned, _remove_specks(image.copy(), cleaned, contrast) / image.size
+    # One kind of array, so that the kernel is compiled once.
+    return cleaned, _remove_specks(np.require(image, requirements=["C", "W"]), cleaned, contrast) / image.size
 
 
 @numba.njit(cache=True, nogil=True)

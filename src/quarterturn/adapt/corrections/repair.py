@@ -36,7 +36,7 @@ class Repairer:
     """
 
     def __init__(self, statistics: Mapping[str, Tensor]) -> None:
-        self.spectrum = Spectrum(statistics["spectrum/energy"].numpy())
+        self.spectrum = Spectrum(statistics["spectrum/energy"].numpy(), bool(statistics.get("smooth", True)))
         self._most_specks = float(statistics["limit/specks"])
         self._most_noise = statistics["limit/noise"].numpy()
         self.farthest = float(statistics["limit/distance"])
@@ -58,7 +58,9 @@ class Repairer:
         # A faint picture's noise will be amplified with it.
         most_noise = self._most_noise / max(np.exp(self._shift(look)[:3, 0].mean() / -2), 1)
         planes = self._without_specks(look)
-        if noise := _excess_noise(planes, most_noise):
+        if (noise := _excess_noise(planes, most_noise)) and not self.spectrum.smooths:
+            planes = look.planes
+        elif noise:
             # Among noise only the wildest values are specks; taking more would blur.
             planes = self._without_specks(look, noise)
             planes = remove_noise(planes, _excess_noise(planes, most_noise) or noise)

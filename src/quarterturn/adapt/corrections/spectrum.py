@@ -40,10 +40,13 @@ def transform(planes: np.ndarray) -> np.ndarray:
 
 
 class Spectrum:
-    """`energy` is each coefficient's mean square over the source pictures."""
+    """`energy` is each coefficient's mean square over the source pictures.
 
-    def __init__(self, energy: np.ndarray) -> None:
-        self.side = round(energy.shape[1] ** 0.5)
+    Unless it `smooths`, its filters only bring back what is missing, and take nothing away.
+    """
+
+    def __init__(self, energy: np.ndarray, smooths: bool = True) -> None:
+        self.side, self.smooths = round(energy.shape[1] ** 0.5), smooths
         self._inverse_energy = 1 / (energy + np.float32(ROUNDING_VARIANCE))
         self.rings, self.cells = _rings(self.side), _cells(self.side)
 
@@ -61,6 +64,7 @@ class Spectrum:
 
     def gains(self, excess: np.ndarray, bands: "Bands") -> np.ndarray:
         """For each coefficient, what undoes that excess of log energy in the bands."""
+        excess = excess if self.smooths else excess.clip(max=0)
         gains = np.exp((bands.shares @ (excess.astype(np.float32) / -2)).T, order="C")
         overall = max(gains[0, 1], 1)
         real = 1 - _FAINTEST_DETAIL * self._inverse_energy * gains**2

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from quarterturn.adapt.corrections.repair import Look
 
-# Pictures over which what is known of a stream fades, and over which a change shows.
-MEMORY, _RECENT = 256, 4
+# Pictures over which what is known of a stream fades, a mild shift's end shows, and a large change shows.
+MEMORY, _LATELY, _RECENT = 256, 16, 4
 _FEWEST = 4
 # The squared distance, beyond chance, at which adaptation starts and stops.
 _START, _STOP = 1.0, 0.5
 _CHANCE = 2.5
-# In units of the stream's own mean squared spread: the most that one picture counts, and a change.
-_OUTLIER, _CHANGE = 4, 1.5
+# In units of the stream's own mean squared spread: the most that one picture counts, a change,
+# and the least move that can end a shift.
+_OUTLIER, _CHANGE, _RETURN = 4, 1.5, 0.25
 _THUMBNAIL, _REMEMBERED, _SAME_SCENE = 8, 64, 0.8
 # The standard deviation under which a frame is blank: about half a grey level.
 _BLANK = 0.003
@@ -37,6 +38,7 @@ class Watch:
     distance: float = 0
     shifted: bool = False
     mean: np.ndarray = field(default_factory=_empty)
+    lately: np.ndarray = field(default_factory=_empty)
     recent: np.ndarray = field(default_factory=_empty)
     thumbnails: np.ndarray = field(default_factory=_empty)
     positions: np.ndarray = field(default_factory=_empty)
@@ -73,10 +75,10 @@ class Watch:
 
     def add(self, position: np.ndarray, groups: np.ndarray) -> bool:
         """Take in a picture. True if what was learnt no longer holds: the shift has changed or gone."""
-        was_shifted, changed = self.shifted, self._changes(position)
+        was_shifted, changed = self.shifted, self._changes(position, groups)
         if changed or not self.count:
             self.count, self.spread, self.shifted = 0, len(position), False
-            self.mean = self.recent = position
+            self.mean = self.lately = self.recent = position
         offset = self._bounded(position - self.mean)
         self.count = self.count * (1 - 1 / MEMORY) + 1
         self.mean = self.mean + offset / self.count
@@ -91,11 +93,22 @@ class Watch:
     def shift(self) -> float:
         return max(self.distance - self.spread / self.count, 0) ** 0.5 if self.count > _FEWEST else 0.0
 
-    def _changes(self, position: np.ndarray) -> bool:
+    def _changes(self, position: np.ndarray, groups: np.ndarray) -> bool:
         if not self.count:
             return False
-        self.recent = self.recent + (self.mean + self._bounded(position - self.mean) - self.recent) / _RECENT
-        return self.count > _FEWEST and np.square(self.recent - self.mean).sum() > _CHANGE * self.spread
+        position = self.mean + self._bounded(position - self.mean)
+        self.recent = self.recent + (position - self.recent) / _RECENT
+        self.lately = self.lately + (position - self.lately) / min(self.count + 1, _LATELY)
+        jumped = self.count > _FEWEST and self._moved(self.recent, _CHANGE)
+        return jumped or (self.shifted and self._moved(self.lately, _RETURN) and self._is_back(groups))
+
+    def _moved(self, mean: np.ndarray, share: float) -> bool:
+        return np.square(mean - self.mean).sum() > share * self.spread
+
+    def _is_back(self, groups: np.ndarray) -> bool:
+        """Another class moves the mean as much as a mild shift's end, but not to where the source lies."""
+        chance = _CHANCE * self.spread / (2 * _LATELY - 1)
+        return _hull_distance(self.lately, groups) < min(_STOP + chance, self.distance / 4)
 
     def _bounded(self, offset: np.ndarray) -> np.ndarray:
         excess = float(offset @ offset) / (_OUTLIER * self.spread)

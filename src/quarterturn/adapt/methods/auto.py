@@ -25,6 +25,8 @@ from quarterturn.settings import require_rate
 _FIRST_WINDOW, _SMALL_PICTURES_WINDOW, _LARGE_PICTURES_WINDOW = 8, 32, 16
 # The rate falls with the square root of the pictures learnt from, counted in these, down to a floor.
 _SETTLING, _LEAST_RATE = 1000, 0.2
+# Where classes share their targets, more of a window's gradient comes from its content.
+_COARSE_RATE = 0.2
 # Harm is a fall in confidence by this many of the source's standard deviations, plus so many standard errors.
 _HARM, _HARM_ERRORS = 0.15, 2
 # A shift that has done no harm in more pictures than this counts as harmless, until it does.
@@ -134,6 +136,8 @@ class Auto(Corrective):
 
     def _answer(self, learner: Learner, pictures: list[_Picture]) -> Tensor:
         images = [picture.pixels for picture in pictures]
+        if learner.prepared is not None:
+            learner.left_alone += [picture.pixels for picture in pictures if not picture.treated]
         if "gains" in learner.memory:
             spectrum = learner.prepared[0].spectrum
             images = [filtered(spectrum, transform(to_planes(image)), learner.memory) for image in images]
@@ -158,7 +162,7 @@ class Auto(Corrective):
         losses: list[Loss] = [window.loss] * aligns
         if losses := losses + self._rotation_losses(learner, window.images, rng):
             gradient = learner.as_vector(learner.gradients(losses))
-            relative_sgd(learner, gradient, rate * window.trust)
+            relative_sgd(learner, gradient, rate * window.trust * (_COARSE_RATE if targets.clustered else 1))
         if self.filter:
             window.fit_filter(repairer.spectrum)
 

@@ -1,6 +1,5 @@
 """`memo`."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,7 +11,7 @@ from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Method, Pictures
 from quarterturn.models.model import Model
 from quarterturn.objectives.augmix import augmix_views
-from quarterturn.objectives.entropy import entropy
+from quarterturn.objectives.entropy import marginal_entropy
 from quarterturn.settings import require_integer, require_optional_rates
 
 
@@ -48,10 +47,5 @@ class MEMO(Method):
         views = augmix_views(
             np.asarray(images), np.zeros(self.views, int), learner.network.preprocessing, rng
         )
-
-        def marginal_entropy() -> Tensor:
-            log_mean = learner.logits(views).log_softmax(1).logsumexp(0, keepdim=True) - math.log(len(views))
-            return entropy(log_mean).sum()
-
-        learner.descend(learner.gradients([marginal_entropy]), self.lr)
+        learner.descend(learner.gradients([lambda: marginal_entropy(learner.logits(views))]), self.lr)
         return learner.predict(images)

@@ -91,5 +91,5 @@ class TTT(Method):
         own = dict(settings)
         of_task = {field.name: own.pop(field.name) for field in fields(self.task) if field.name in own}
         changed = replace(self, task=replace(self.task, **of_task), **own)
-        # Settings are often given to several methods at once, and must not make `none` adapt.
+        # No setting may make `none` adapt.
         return changed if self.adapts else self

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quarterturn.adapt.batch_statistics import batch_norms
@@ -36,20 +34,13 @@ class GatedBatchNormTTT(TTT):
 
     def gradients(self, learner: Learner, views: np.ndarray, targets: np.ndarray) -> list[Tensor]:
         network, layers = learner.network, batch_norms(learner.network)
-
-        def loss() -> Tensor:
-            # All the views in one pass, for they are the batch.
-            assert network.rotation is not None
-            inputs = network.preprocessing.normalise(views, learner.backend.device)
-            logits = network.rotation(network.trunk(inputs)).float()
-            return F.cross_entropy(logits, torch.from_numpy(targets).to(logits.device))
-
         # An episode could not undo these counts: they are whole numbers, outside its vector of weights.
         counters = {layer: layer.num_batches_tracked for layer in layers}
         for layer in layers:
             layer.train().num_batches_tracked = None
+        network.training = True
         try:
-            return learner.gradients([loss])
+            return super().gradients(learner, views, targets)
         finally:
             network.eval()
             for layer, counter in counters.items():
@@ -57,8 +48,7 @@ class GatedBatchNormTTT(TTT):
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         network = learner.network
-        assert network.rotation is not None
         with learner.backend.predicting():
             inputs = network.preprocessing.normalise(np.asarray(images), learner.backend.device)
-            upright = network.rotation(network.trunk(inputs)).softmax(1)[0, 0]
+            upright = network.turn_logits(inputs).softmax(1)[0, 0]
         return super().step(learner, images, rng) if upright < self.threshold else learner.predict(images)
