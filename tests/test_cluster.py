@@ -1,8 +1,9 @@
 import json
 import os
+import shutil
 import signal
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -71,3 +72,18 @@ def test_mistakes_are_one_line(address, cli, model_file, class_folders, tmp_path
             arguments = model_file, class_folders, "--shifts", "fog", "--out", tmp_path / "out"
             status, _, error = cli("bench", *arguments, "--cluster", *options)
             assert status == 2 and cause in error.splitlines()[-1]
+
+
+def test_a_worker_with_other_files_saves_no_result(address, model, class_folders, tmp_path, monkeypatch):
+    elsewhere = shutil.copytree(class_folders, tmp_path / "elsewhere")
+    next(elsewhere.rglob("*.png")).unlink()
+    monkeypatch.setattr(
+        qt.ImageSet,
+        "anchored",
+        lambda data: replace(
+            data, images=[elsewhere / path.relative_to(class_folders) for path in data.images]
+        ),
+    )
+    with pytest.raises(qt.InputError, match="missing or differ"):
+        qt.bench(model, class_folders, "none", shifts="fog", cluster=address, out=tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*.safetensors"))

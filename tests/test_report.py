@@ -112,6 +112,9 @@ def test_the_papers_figure_appears_only_in_its_setting():
         "methods": {"ttt-online": settings},
     }
     assert paper_error(run, row) == 16.9
+    for shift, error in (("fog", 17.2), ("snow", None)):
+        trained = run | {"model": run["model"] | {"training": f"uda-ss on {shift}"}}
+        assert paper_error(trained, row | {"method": "none"}) == error
     for change in (
         {"stream": "sorted"},
         {"data": {"standard": None}},
@@ -132,9 +135,9 @@ def test_the_band_and_the_calibration_error():
 @pytest.mark.parametrize(
     ("standard", "order", "training", "method", "settings", "shift", "error"),
     [
-        ("imagenet-c", "shuffled", "joint", "ttt-online", {"views": None}, "fog", 52.4),
-        ("imagenet-c", "shuffled", "baseline", "none", {}, "clean", 31.1),
-        ("imagenet-c", "shuffled", "alp", "none", {}, "fog", None),
+        ("imagenet", "shuffled", "joint", "ttt-online", {"views": None}, "fog", 52.4),
+        ("imagenet", "shuffled", "baseline", "none", {}, "clean", 31.1),
+        ("imagenet", "shuffled", "alp", "none", {}, "fog", None),
         ("vid-robust", "stored", "joint", "ttt", {"views": 32, "steps": 1}, "clean", 36.2),
         ("vid-robust", "stored", "joint", "ttt", {"views": 32, "steps": 10}, "clean", None),
     ],

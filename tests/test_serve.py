@@ -140,6 +140,11 @@ def test_bad_requests_are_refused_by_name_and_change_nothing(model, noisy):
         (400, "not an image", {"content": b"%!PS"}),
         (400, "cut.png", {"files": [*form(noisy[:2]), ("images", ("cut.png", good[:200]))]}),
         (400, "file name", {"files": {"images": (None, "text")}}),
+        (
+            400,
+            "cut short",
+            {"content": b"--b\r\n", "headers": {"content-type": "multipart/form-data; boundary=b"}},
+        ),
         (400, "10", {"files": form(noisy[:11])}),
         (400, "top", {"content": good, "params": {"top": "many"}}),
         (400, "top", {"content": good, "params": {"top": 99}}),
@@ -151,7 +156,7 @@ def test_bad_requests_are_refused_by_name_and_change_nothing(model, noisy):
         for status, cause, request in [*cases, (413, "bytes", {"content": iter([bytes(30_000)] * 2)})]:
             answer = client.post("/v1/streams/a/predict", **request)
             assert answer.status_code == status and cause in answer.json()["detail"], cause
-        assert send(client, "x" * 65, noisy[:1]).status_code == 400
+        assert {send(client, name, noisy[:1]).status_code for name in ("x" * 65, "caf%E9")} == {400}
         assert client.get("/v1/streams").json() == {"streams": []}
         assert [send(client, name, noisy[:1]).status_code for name in "aba"] == [200, 429, 200]
 
@@ -192,6 +197,13 @@ def test_a_state_that_cannot_be_used_is_named_and_kept(model, noisy, tmp_path, f
         client.post("/v1/streams/a/reset")
         assert send(client, "a", noisy[:1]).json()["status"]["seen"] == 1
     assert [each.read_bytes() for each in tmp_path.glob("*.unusable")] == [content]
+
+
+def test_streams_get_the_servers_options(model, noisy, tmp_path):
+    with running(model, tmp_path, choices={"precision": "float32", "seed": 3, "views": 4}) as client:
+        send(client, "a", noisy[:1])
+    adapter = qt.Adapter.resume(*tmp_path.glob("*.state"), model)
+    assert (adapter.backend.precision, adapter.seed, adapter.method.views) == ("float32", 3, 4)
 
 
 def test_a_full_disk_is_reported_and_loses_nothing(model, noisy, tmp_path):

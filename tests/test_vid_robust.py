@@ -61,3 +61,8 @@ def test_maps_that_do_not_fit_are_refused(model, data, name, content, cause):
     (data / name).write_text(content)
     with pytest.raises(qt.InputError, match=re.escape(cause)):
         qt.bench(model, data, "none", shifts="clean")
+
+
+def test_its_labels_are_not_taken_for_the_models(model, data):
+    with pytest.raises(qt.InputError, match="not the model's classes"):
+        qt.attach(model, data, finetune=True)

@@ -46,7 +46,8 @@ def run(arguments: Sequence[str]) -> int:
         except KeyboardInterrupt:
             _say("interrupted")
             return INTERRUPTED
-    return SKIPPED_INPUT if SkippedInput in said.values() else 0
+    # torchrun takes any other status for a crash, and may start the job again.
+    return SKIPPED_INPUT if SkippedInput in said.values() and "TORCHELASTIC_RUN_ID" not in os.environ else 0
 
 
 def main() -> None:

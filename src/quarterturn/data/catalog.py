@@ -12,7 +12,7 @@ from quarterturn.data.folders import read_folder, visible_names
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.label_table import TABLE_SUFFIXES, read_label_table
 from quarterturn.data.released import GENERATED_MARK, Released, find_cifar_c, find_imagenet_c
-from quarterturn.data.vid_robust import is_vid_robust, read_vid_robust
+from quarterturn.data.vid_robust import AnchorFrames, is_vid_robust, read_vid_robust
 from quarterturn.errors import InputError
 
 Data = PathLike | ImageSet
@@ -99,10 +99,21 @@ def open_benchmark(data: Data) -> Benchmark:
             return Benchmark(name, None, released)
         if released := find_imagenet_c(path):
             ours = (path / GENERATED_MARK).exists()
-            standard, kind = (None, "generated") if ours else ("imagenet-c", "released")
+            standard, kind = (None, "generated") if ours else ("imagenet", "released")
             return Benchmark(name, None, released, standard, kind)
-    standard = name if data in DOWNLOADS else "vid-robust" if is_vid_robust(path) else None
-    return Benchmark(name, open_data(data, "test"), standard=standard)
+    clean = open_data(data, "test")
+    return Benchmark(name, clean, standard=name if data in DOWNLOADS else _recognise(clean))
+
+
+def _recognise(data: ImageSet) -> str | None:
+    if isinstance(data, AnchorFrames):
+        return "vid-robust"
+    first = data.images[0]
+    return (
+        "imagenet"
+        if isinstance(first, Path) and first.name.startswith("ILSVRC2012_val") and len(data) == 50_000
+        else None
+    )
 
 
 def _open_named(name: str, split: str) -> ImageSet:

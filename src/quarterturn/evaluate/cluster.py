@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -40,12 +41,12 @@ class Cluster:
         """In the order in which they finish."""
         ray, run = self._ray, self._task(_run)
         # Sent once, though many cells use them.
-        shared_model, shared = ray.put(model), cache(lambda data: ray.put(data.anchored()))
-        running = {}
+        shared = cache(lambda data: self._put((data.anchored(), _file_sizes(data))))
+        shared_model, running = self._put(model), {}
         try:
             for cell in cells:
                 data = [shared(condition.data) for condition in cell.stream.conditions]
-                bare = _with_data(cell, [None] * len(data))
+                bare = self._put(_with_data(cell, [None] * len(data)))
                 running[run.remote(quarterturn.__version__, bare, shared_model, self.backend, *data)] = cell
             while running:
                 (done,), _ = ray.wait(list(running))
@@ -53,6 +54,13 @@ class Cluster:
         finally:
             for task in running:
                 ray.cancel(task)
+
+    def _put(self, value: Any) -> Any:
+        try:
+            return self._ray.put(value)
+        except TypeError as error:
+            cause = error.__cause__ or error
+            raise InputError(f"the model or a method cannot be pickled for the cluster ({cause})") from error
 
     def _result(self, task: Any) -> Any:
         errors = self._ray.exceptions
@@ -96,6 +104,8 @@ def _connect(ray: Any, address: str) -> None:
         raise InputError(
             f"no Ray cluster answers at {address} ({error}); give the address that 'ray start --head' printed"
         ) from error
+    except RuntimeError as error:  # such as another version of Ray or Python
+        raise InputError(f"cannot join the cluster at {address}: {' '.join(str(error).split())}") from error
 
 
 def _with_data(cell: Cell, data: Sequence[Any]) -> Cell:
@@ -103,13 +113,31 @@ def _with_data(cell: Cell, data: Sequence[Any]) -> Cell:
     return replace(cell, stream=replace(cell.stream, conditions=conditions))
 
 
+def _file_sizes(data: ImageSet) -> list[int]:
+    files = (Path(item) for item in data.images if isinstance(item, str | Path))
+    return [file.stat().st_size if file.exists() else -1 for file in files]
+
+
 def _choose(device: str, precision: str) -> Backend:
     return Backend.choose(device, precision)
 
 
-def _run(version: str, cell: Cell, model: Model, backend: Backend, *data: ImageSet) -> Outcome:
+def _run(
+    version: str, cell: Cell, model: Model, backend: Backend, *sent: tuple[ImageSet, list[int]]
+) -> Outcome:
     if version != quarterturn.__version__:
         raise InputError(
             f"quarterturn is {quarterturn.__version__} here, not {version}; install the same one"
         )
-    return run_cell(_with_data(cell, data), model, backend, lambda amount, note="": None, threading.Event())
+    for data, sizes in sent:
+        if _file_sizes(data) != sizes:
+            raise InputError(
+                f"the files of {data.name} are missing or differ; put them at the same path on every node"
+            )
+    return run_cell(
+        _with_data(cell, [data for data, _ in sent]),
+        model,
+        backend,
+        lambda amount, note="": None,
+        threading.Event(),
+    )

@@ -24,7 +24,7 @@ _EXPERIMENTS = (
     _Experiment("cifar10", _RESNET_26, paper_errors.CIFAR_10, (None, 32)),
     _Experiment("cifar10", _RESNET_26 | {"norm": "batch"}, paper_errors.CIFAR_10_BATCH_NORM, (None, 32)),
     _Experiment("cifar10.1", _RESNET_26, paper_errors.CIFAR_10_1, (None, 32)),
-    _Experiment("imagenet-c", _RESNET_18, paper_errors.IMAGENET, (None, 64)),
+    _Experiment("imagenet", _RESNET_18, paper_errors.IMAGENET, (None, 64)),
     _Experiment("vid-robust", _RESNET_18, paper_errors.VID_ROBUST, (32,), steps=1, order="stored"),
 )
 _SETTINGS = {"lr": 1e-3, "rotation": "rand", "freeze_branch": False, "guard": False, "threshold": 0.9}
@@ -39,13 +39,13 @@ def paper_error(results: Mapping[str, Any], row: Mapping[str, Any]) -> float | N
     )
     if experiment is None:
         return None
+    shifts, training = row.get("shifts") or [row["shift"]], model.get("training")
     if method == "none":
-        method = model["training"]
-    elif model["training"] != "joint" or not _has_its_settings(
-        experiment, method, results["methods"][method]
-    ):
+        # The paper's UDA-SS is trained anew for each test set.
+        method = "uda-ss" if training == f"uda-ss on {'+'.join(shifts)}" else training
+    elif training != "joint" or not _has_its_settings(experiment, method, results["methods"][method]):
         return None
-    errors, shifts = experiment.errors.get((method, row["severity"])), row.get("shifts") or [row["shift"]]
+    errors = experiment.errors.get((method, row["severity"]))
     columns = REPORTED if row["severity"] else (CLEAN,)
     if errors is None or not set(shifts) <= set(columns):
         return None

@@ -34,7 +34,7 @@ def make_app(rows: Rows, streams: Streams, stateless: Adapter, limits: Limits, t
     preprocessing = rows.model.preprocessing
     # Large pictures use all the cores within each operation.
     workers = core_count() if stateless.backend.prefers_workers(preprocessing.size) else 1
-    queue, metrics = WorkQueue(workers, limits.max_queue), Metrics(streams)
+    queue, metrics = WorkQueue(min(workers, limits.max_loaded), limits.max_queue), Metrics(streams)
     metrics.queue.set_function(lambda: queue.length)
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(shifts=[CLEAN, *CORRUPTIONS], asks_token=token is not None)

@@ -16,9 +16,6 @@ from quarterturn.serve.streams import Streams
 from quarterturn.workflows.predict import open_adapter
 from quarterturn.workflows.rows import Rows
 
-# Requests that are under way at a stop get this long. Service managers often kill after 10 seconds.
-_GRACE_SECONDS = 5
-
 
 @contextmanager
 def serving(
@@ -32,7 +29,8 @@ def serving(
     """A server that is ready to run. Its streams are saved when the block ends."""
     first = open_adapter(model, None, device, choices)
     # All spelt out, so that a state from a server with other settings is refused.
-    choices = {"method": first.method.name, "seed": first.seed, **first.method.settings()}
+    choices = {name: value for name, value in choices.items() if (name, value) != ("precision", "auto")}
+    choices |= {"method": first.method.name, "seed": first.seed, **first.method.settings()}
     precision = first.backend.precision
     stateless = (
         first
@@ -42,9 +40,4 @@ def serving(
     with Streams(partial(open_adapter, model, device=device, choices=choices), folder, limits) as streams:
         app = make_app(Rows(model, first.backend), streams, stateless, limits, token)
         del first
-        options: dict[str, Any] = {
-            "lifespan": "off",
-            "ws": "none",
-            "timeout_graceful_shutdown": _GRACE_SECONDS,
-        }
-        yield uvicorn.Server(uvicorn.Config(app, log_level="warning", **options))
+        yield uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))

@@ -7,6 +7,7 @@ import filelock
 
 from quarterturn.data.atomic import remove_drafts, require_writable
 from quarterturn.errors import InputError
+from quarterturn.serve.limits import Refusal
 
 
 class StateFolder:
@@ -28,6 +29,12 @@ class StateFolder:
 
     def file(self, name: str) -> Path:
         return self.path / f"{name.encode().hex()}.state"
+
+    def require_usable(self) -> None:
+        try:
+            require_writable(self._lock.lock_file)
+        except InputError as error:
+            raise Refusal(503, str(error)) from error
 
     def set_aside(self, name: str) -> None:
         """Keep a file that this server cannot use, under a name that it does not read."""

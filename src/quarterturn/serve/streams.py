@@ -81,8 +81,11 @@ class Streams:
         """Refuse at once a new stream that could not be had."""
         if name in self._slots:
             return
-        if not name.isprintable() or len(name.encode()) > _NAME_BYTES:
-            raise Refusal(400, f"a stream's name must be printable, and at most {_NAME_BYTES} bytes long")
+        # Bytes that are not UTF-8 all arrive as the replacement character.
+        if not name.isprintable() or "\ufffd" in name or len(name.encode()) > _NAME_BYTES:
+            raise Refusal(
+                400, f"a stream's name must be printable UTF-8, and at most {_NAME_BYTES} bytes long"
+            )
         most = (
             self._limits.max_streams
             if self._folder
@@ -156,6 +159,8 @@ class Streams:
             return slot.adapter
         with self._loading:
             self._make_room()
+            if self._folder:
+                self._folder.require_usable()
             try:
                 slot.adapter = self._open_adapter(self._folder.file(slot.name) if self._folder else None)
             except InputError as error:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from fastapi import Request
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
@@ -14,6 +15,7 @@ from quarterturn.data.decode import count_pixels, decode_image
 from quarterturn.serve.limits import Limits, Refusal
 
 _IMAGES_AT_THE_LIMIT = 8
+_TAIL = 1024
 _FILE = {"type": "string", "format": "binary"}
 OPENAPI_BODY = {
     "requestBody": {
@@ -67,8 +69,12 @@ def _bounded(request: Request, most: int) -> Request:
 
 
 async def _files(request: Request, most: int) -> list[Upload]:
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return [Upload("body", await request.body())]
+    (kind, options), body = parse_options_header(request.headers.get("content-type")), await request.body()
+    if kind != b"multipart/form-data":
+        return [Upload("body", body)]
+    # The parser would drop an unfinished last part without a word.
+    if b"--%b--" % options.get(b"boundary", b"") not in body[-_TAIL:]:
+        raise Refusal(400, "the form is cut short: it has no closing boundary")
     async with request.form(max_files=most) as form:
         parts = [part for _, part in form.multi_items()]
         files = [part for part in parts if isinstance(part, UploadFile)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from quarterturn.data.atomic import PathLike, require_writable
@@ -60,16 +60,9 @@ class Checkpoint:
 
     def restore(self) -> int:
         """Load the saved run, if there is one, and return how many steps it had taken."""
-        if not (
-            saved := Team.current().by_leader(lambda: self.path.exists() and _CHECKPOINT_FILE.read(self.path))
-        ):
+        if (saved := Team.current().by_leader(self._read)) is None:
             return 0
         header, tensors = saved
-        if changed := [key for key in self.run if header["run"].get(key) != self.run[key]]:
-            raise InputError(
-                f"{self.path} is an unfinished run with another {' and '.join(changed)}; "
-                "repeat its command, delete it, or choose another output"
-            )
         states: list[dict[int, dict[str, Any]]] = [{} for _ in self.optimizers]
         for key in [key for key in tensors if "/" in key]:
             number, index, name = key.split("/")
@@ -78,3 +71,14 @@ class Checkpoint:
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         return header["step"]
+
+    def _read(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+        if not self.path.exists():
+            return None
+        header, tensors = _CHECKPOINT_FILE.read(self.path)
+        if changed := [key for key in self.run if header["run"].get(key) != self.run[key]]:
+            raise InputError(
+                f"{self.path} is an unfinished run with another {' and '.join(changed)}; "
+                "repeat its command, delete it, or choose another output"
+            )
+        return header, tensors

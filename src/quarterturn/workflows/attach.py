@@ -11,6 +11,7 @@ from quarterturn.data.atomic import PathLike
 from quarterturn.data.catalog import open_data
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.pixels import Images, each_image
+from quarterturn.errors import InputError
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
 from quarterturn.settings import require_integer, require_seed
@@ -47,6 +48,8 @@ def attach(
     backend, data, output = join_team(device, precision), _as_set(images, finetune), Output(out)
     network = load(model, **loading)
     if finetune:
+        if data.coarse:
+            raise InputError(f"the labels of {data.name} are not the model's classes; use train --from")
         data = data.for_classes(network.classes, network.descriptions)
     with torch.inference_mode(False):
         Attachment(network, data, backend, seed).run(steps, FINETUNE if finetune else None, output, progress)

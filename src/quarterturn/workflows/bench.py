@@ -73,6 +73,6 @@ def score(
         "data": {"name": benchmark.name, "standard": benchmark.standard, "skipped": skipped},
         "stream": streams[0].order,
         "seeds": list(dict.fromkeys(stream.seed for stream in streams)),
-        **summarise(outcomes, sweep, with_mce=benchmark.standard == "imagenet-c"),
+        **summarise(outcomes, sweep, with_mce=benchmark.standard == "imagenet" and benchmark.clean is None),
         "examples": pick_examples(outcomes, methods[-1].name, sweep.model),
     }

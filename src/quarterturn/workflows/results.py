@@ -45,7 +45,7 @@ def _training(model: Model) -> str:
     """Which of the paper's ways the classifier was trained in."""
     trained = model.provenance.get("train", {})
     if trained.get("unlabelled"):
-        return "uda-ss"
+        return f"uda-ss on {trained.get('unlabelled_shift') or 'given images'}"
     if trained.get("recipe", {}).get("pairing"):
         return "alp"
     # A branch that attach fitted comes with its own rate.
