@@ -185,7 +185,7 @@ class Adapter:
             self.seen += len(images)
             return self._learner.predict(images)
         if self.method.episodic:
-            results = self._run(self._episode, images)
+            results = self._episodes(images) if self.method.functional else self._run(self._episode, images)
             self.seen += len(images)
             self.discarded += sum(not sound for _, sound in results)
             return torch.cat([answer for answer, _ in results])
@@ -210,14 +210,24 @@ class Adapter:
             self._guard = self._guard.alarm(learner, "divergence: a value was not finite", self.seen)
         return answer
 
+    def _episodes(self, images: Pictures) -> list[tuple[Tensor, bool]]:
+        learner, rngs = self._learner, [self._generator(_key_of(image)) for image in images]
+        answers = self.method.episodes(learner, images, rngs)
+        pairs = zip(images, answers.split(1), answers.isfinite().all(1).tolist(), strict=True)
+        return [
+            (own if sound else self.method.predict(learner, [image]), sound) for image, own, sound in pairs
+        ]
+
+    def _generator(self, key: int) -> np.random.Generator:
+        return np.random.default_rng([key, self.seed])
+
     def _episode(self, image: np.ndarray) -> tuple[Tensor, bool]:
-        pixels = int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=16).digest())
         try:
             learner = self._idle_learners.pop()
         except IndexError:
             learner = self._new_learner()
         try:
-            return self._step(learner, [image], pixels)
+            return self._step(learner, [image], _key_of(image))
         finally:
             learner.restore(learner.origin)
             self._idle_learners.append(learner)
@@ -225,7 +235,7 @@ class Adapter:
     def _step(self, learner: Learner, images: Pictures, key: int) -> tuple[Tensor, bool]:
         """The probabilities, and whether the step was sound. One that leaves a non-finite value is undone."""
         before = learner.state()
-        answer = self.method.step(learner, images, np.random.default_rng([key, self.seed]))
+        answer = self.method.step(learner, images, self._generator(key))
         if answer.shape != (len(images), len(self.classes)):
             raise InputError(
                 f"{self.method.name}'s step must give probabilities of shape (images, classes), "
@@ -240,6 +250,10 @@ class Adapter:
             if (answer := self.method.predict(learner, images)).isfinite().all():
                 break
         return answer, False
+
+
+def _key_of(image: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=16).digest())
 
 
 def _digests(model: Model) -> dict[str, str]:

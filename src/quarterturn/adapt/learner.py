@@ -42,7 +42,7 @@ class Learner:
 
     def __init__(self, model: Model, method: Method, backend: Backend, seed: int = 0) -> None:
         self.backend, self.seed = backend, seed
-        self.network = backend.prepare(model).eval().requires_grad_(False)
+        self.network = backend.prepare(model, not method.functional).eval().requires_grad_(False)
         self.on_workers = backend.prefers_workers(model.preprocessing.size)
         pixels = (
             _PASS_PIXELS["small" if self.on_workers else "large"] if backend.device.type == "cpu" else 1 << 22

@@ -48,6 +48,11 @@ class Method:
         return self.adapts and not self.episodic
 
     @property
+    def functional(self) -> bool:
+        """Whether it works through `torch.func`. If it is also episodic, the loop calls `episodes`."""
+        return False
+
+    @property
     def span(self) -> int:
         """The most pictures that `step` takes at once."""
         return 1
@@ -73,6 +78,10 @@ class Method:
 
     def step(self, learner: "Learner", images: Pictures, rng: np.random.Generator) -> Tensor:
         """Learn from the stream's next uint8 pictures, and give their class probabilities."""
+        raise NotImplementedError
+
+    def episodes(self, learner: "Learner", images: Pictures, rngs: Sequence[np.random.Generator]) -> Tensor:
+        """What `step` gives for each picture alone, or NaN if it diverged. The learner stays as it is."""
         raise NotImplementedError
 
     def report(self, learner: "Learner") -> tuple[str, float | None]:

@@ -66,7 +66,8 @@ def run_cell(
     stream, method = cell.stream, cell.method
     adapter = Adapter(model, method, seed=stream.seed, precision=backend.precision, device=backend.device)
     # Short calls, so that progress shows and Ctrl-C is soon obeyed.
-    call_size = method.span * max(4 // method.span, 1) if method.adapts else 64
+    in_bulk = not method.adapts or (method.functional and method.episodic)
+    call_size = 64 if in_bulk else method.span * max(4 // method.span, 1)
     pictures, scores, seconds = stream.play(model.preprocessing.fit), [], 0.0
     played: list[int] = []
     events: list[dict[str, Any]] = []

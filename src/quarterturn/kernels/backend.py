@@ -48,15 +48,18 @@ class Backend:
         """Run work on pictures of that side wherever it is fastest."""
         return spread(function, items) if self.prefers_workers(side) else list(map(function, items))
 
-    def prepare(self, network: Network) -> Network:
-        """A private, faster float32 copy on the device, with the same parameter names."""
+    def prepare(self, network: Network, kernels: bool = True) -> Network:
+        """A private, faster float32 copy on the device, with the same parameter names.
+
+        `torch.func` cannot transform our `kernels`.
+        """
         with torch.inference_mode(False):
             twin = copy.deepcopy(network).to(self.device, torch.float32)
             for parameter in twin.parameters():
                 parameter.grad = None
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        if self.device.type == "cpu":
+        if kernels and self.device.type == "cpu":
             _fuse_norms(twin)
             use_onednn_linear(twin)
         return twin

@@ -8,14 +8,17 @@ The loops are serial and release the GIL. numba's own thread pool would reset to
 and survives neither fork nor concurrent entry.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.extending import overload
 
+from quarterturn.compiling import compiled
+
 # Everything in "fast math" but the assumption of finite values: a NaN must stay visible.
-_compile = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_compile = partial(compiled, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 _ZERO = np.float32(0)
 
 

@@ -24,7 +24,8 @@ TURNS = 4
 class Model(nn.Module):
     """A shared `trunk` under a `classifier` branch and, if one was trained, a `rotation` branch.
 
-    Calling it on normalised images, as `preprocessing.normalise` gives them, returns class logits.
+    Calling it on normalised images, as `preprocessing.normalise` gives them, returns class logits,
+    or with `turns` the logits of 0 to 3 quarter turns.
     `attach` fills in `lr` (the test-time learning rate), `rotation_check` and `statistics`.
     """
 
@@ -49,13 +50,10 @@ class Model(nn.Module):
         self.provenance: dict[str, Any] = {}
         self.eval()
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.classifier(self.trunk(inputs))
-
-    def turn_logits(self, inputs: Tensor) -> Tensor:
-        """The rotation branch's answer: 0 to 3 quarter turns."""
-        assert self.rotation is not None
-        return self.rotation(self.trunk(inputs))
+    def forward(self, inputs: Tensor, *, turns: bool = False) -> Tensor:
+        branch = self.rotation if turns else self.classifier
+        assert branch is not None
+        return branch(self.trunk(inputs))
 
     def clone(self) -> "Model":
         with torch.inference_mode(False):

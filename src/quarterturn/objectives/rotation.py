@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from quarterturn.errors import InputError, require_choice
 from quarterturn.kernels.backend import Loss
 from quarterturn.models.model import TURNS, Model
+from quarterturn.objectives.device_views import view_maps
 from quarterturn.objectives.shards import cross_entropy_shards
-from quarterturn.objectives.views import draw_views, turn_views
+from quarterturn.objectives.views import Crops, draw_crops, draw_views, fixed_turns, turn_views
 from quarterturn.settings import require_integer
 
 ROTATION_RULES = ("rand", "expand", *range(TURNS))
@@ -57,19 +58,36 @@ class Rotation:
     def draw(
         self, model: Model, image: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        count = self.views or (32 if model.preprocessing.augmentation == "pad-crop" else 64)
-        owners = np.zeros(count // TURNS if self.rotation == "expand" else count, np.int64)
+        turns = self._first_turns(model, rng)
+        views = draw_views([image], np.zeros_like(turns), turns, model.preprocessing, rng)
+        return (views, turns) if self.rotation == "rand" else turn_views(views, self.rotation)
+
+    def draw_maps(self, model: Model, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The same views of a picture of the model's size, for `DeviceViews`."""
+        turns, side = self._first_turns(model, rng), model.preprocessing.size
+        crops = draw_crops([(side, side)] * len(turns), model.preprocessing, rng)
+        if self.rotation != "rand":
+            each = fixed_turns(self.rotation)
+            crops, turns = (
+                Crops(*(np.concatenate([part] * len(each)) for part in crops)),
+                np.repeat(each, len(turns)),
+            )
+        return view_maps(crops, turns, side), turns
+
+    def view_count(self, model: Model) -> int:
+        return self.views or (32 if model.preprocessing.augmentation == "pad-crop" else 64)
+
+    def _first_turns(self, model: Model, rng: np.random.Generator) -> np.ndarray:
+        """One for each crop. Under a fixed rule, crops are cut upright and turned afterwards."""
         if self.rotation == "rand":
-            turns = rng.integers(TURNS, size=count)
-            return draw_views([image], owners, turns, model.preprocessing, rng), turns
-        upright = draw_views([image], owners, np.zeros_like(owners), model.preprocessing, rng)
-        return turn_views(upright, self.rotation)
+            return rng.integers(TURNS, size=self.view_count(model))
+        return np.zeros(self.view_count(model) // len(fixed_turns(self.rotation)), np.int64)
 
     def losses(
         self, model: Model, views: np.ndarray, targets: np.ndarray, device: torch.device
     ) -> list[Loss]:
         def logits_of(part: np.ndarray) -> Tensor:
-            return model.turn_logits(model.preprocessing.normalise(part, device))
+            return model(model.preprocessing.normalise(part, device), turns=True)
 
         # A BatchNorm that is learning needs all the views in one pass, for they are its batch.
         shards = math.ceil(len(views) / _VIEWS_A_SHARD) if device.type == "cpu" and not model.training else 1

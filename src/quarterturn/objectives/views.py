@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -9,7 +10,25 @@ from PIL import Image
 from quarterturn.models.model import TURNS
 from quarterturn.models.preprocessing import Preprocessing
 
-_CROP_TRIES = 10
+_CROP_TRIES, _MARGINS_A_SIDE = 10, 8
+
+
+class Crops(NamedTuple):
+    """For each view: whether it is mirrored, and its left, top, right and bottom in the picture."""
+
+    flips: np.ndarray
+    boxes: np.ndarray
+
+
+def draw_crops(
+    shapes: Sequence[tuple[int, ...]], preprocessing: Preprocessing, rng: np.random.Generator
+) -> Crops:
+    flips, side = rng.integers(2 if preprocessing.mirror else 1, size=len(shapes)), preprocessing.size
+    if preprocessing.augmentation != "pad-crop":
+        return Crops(flips, np.array([_random_box(width, height, rng) for height, width, *_ in shapes]))
+    margin = side // _MARGINS_A_SIDE
+    tops, lefts = rng.integers(2 * margin + 1, size=(2, len(shapes))) - margin
+    return Crops(flips, np.stack([lefts, tops, lefts + side, tops + side], 1))
 
 
 def draw_views(
@@ -23,33 +42,32 @@ def draw_views(
 
     Turns are counter-clockwise and come last: a mirror after them would swap labels 1 and 3.
     """
-    flips = rng.integers(2 if preprocessing.mirror else 1, size=len(owners))
-    crop = _padded_crops if preprocessing.augmentation == "pad-crop" else _resized_crops
-    return crop(images, owners, flips, turns, preprocessing.size, rng)
+    crops = draw_crops([images[owner].shape for owner in owners], preprocessing, rng)
+    cut = _padded_crops if preprocessing.augmentation == "pad-crop" else _resized_crops
+    return cut(images, owners, crops, turns, preprocessing.size)
+
+
+def fixed_turns(rule: str | int) -> Sequence[int]:
+    return range(TURNS) if rule == "expand" else [int(rule)]
 
 
 def turn_views(upright: np.ndarray, rule: str | int) -> tuple[np.ndarray, np.ndarray]:
     """The same views under all four turns ("expand") or one fixed turn, and those turns."""
-    each = range(TURNS) if rule == "expand" else [int(rule)]
+    each = fixed_turns(rule)
     return np.concatenate([np.rot90(upright, turn, (1, 2)) for turn in each]), np.repeat(each, len(upright))
 
 
 def _padded_crops(
-    images: Sequence[np.ndarray],
-    owners: np.ndarray,
-    flips: np.ndarray,
-    turns: np.ndarray,
-    side: int,
-    rng: np.random.Generator,
+    images: Sequence[np.ndarray], owners: np.ndarray, crops: Crops, turns: np.ndarray, side: int
 ) -> np.ndarray:
-    """Pad with black by an eighth of the side, then crop, mirror and turn in one gather."""
-    margin = side // 8
+    """Pad with black, then crop, mirror and turn in one gather."""
+    margin = side // _MARGINS_A_SIDE
     padded_side = side + 2 * margin
     padded = np.zeros((len(images), padded_side, padded_side, 3), np.uint8)
     padded[:, margin:-margin, margin:-margin] = images
-    tops, lefts = rng.integers(2 * margin + 1, size=(2, len(owners)))
+    lefts, tops = crops.boxes[:, :2].T + margin
     corners = (owners * padded_side + tops) * padded_side + lefts
-    sources = _pixel_offsets(side, padded_side)[flips, turns] + corners[:, None, None]
+    sources = _pixel_offsets(side, padded_side)[crops.flips, turns] + corners[:, None, None]
     return padded.reshape(-1, 3).take(sources, axis=0)
 
 
@@ -61,20 +79,12 @@ def _pixel_offsets(side: int, stride: int) -> np.ndarray:
 
 
 def _resized_crops(
-    images: Sequence[np.ndarray],
-    owners: np.ndarray,
-    flips: np.ndarray,
-    turns: np.ndarray,
-    side: int,
-    rng: np.random.Generator,
+    images: Sequence[np.ndarray], owners: np.ndarray, crops: Crops, turns: np.ndarray, side: int
 ) -> np.ndarray:
     pictures = [Image.fromarray(image) for image in images]
     views = np.empty((len(owners), side, side, 3), np.uint8)
-    for view, owner, flip, turn in zip(views, owners, flips, turns, strict=True):
-        picture = pictures[owner]
-        crop = picture.resize(
-            (side, side), Image.Resampling.BILINEAR, _random_box(picture.width, picture.height, rng)
-        )
+    for view, owner, flip, box, turn in zip(views, owners, crops.flips, crops.boxes, turns, strict=True):
+        crop = pictures[owner].resize((side, side), Image.Resampling.BILINEAR, tuple(box))
         if flip:
             crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         view[:] = crop.rotate(90 * int(turn))

@@ -1,12 +1,11 @@
 """The corruptions' pixel loops, compiled. Pictures are (H, W, channels)."""
 
 import numpy as np
-from numba import njit
 
-_compile = njit(nogil=True, cache=True)
+from quarterturn.compiling import compiled
 
 
-@_compile
+@compiled
 def shifted_sum(padded: np.ndarray, offsets: np.ndarray, weights: np.ndarray, margin: int) -> np.ndarray:
     """The weighted sum of copies of a picture moved by (down, right) offsets of at most `margin`."""
     height, width, channels = padded.shape[0] - 2 * margin, padded.shape[1] - 2 * margin, padded.shape[2]
@@ -22,7 +21,7 @@ def shifted_sum(padded: np.ndarray, offsets: np.ndarray, weights: np.ndarray, ma
     return out.reshape(height, width, channels)
 
 
-@_compile
+@compiled
 def add_resampled(image: np.ndarray, ys: np.ndarray, xs: np.ndarray, total: np.ndarray) -> None:
     """Add to `total` the picture sampled bilinearly on the grid of `ys` by `xs`."""
     height, width, channels = image.shape
@@ -41,7 +40,7 @@ def add_resampled(image: np.ndarray, ys: np.ndarray, xs: np.ndarray, total: np.n
                 total[y, x, c] += near + across * (line[right * channels + c] - near)
 
 
-@_compile
+@compiled
 def _reflect(index: int, size: int, repeat_edge: bool) -> int:
     if 0 <= index < size:
         return index
@@ -50,7 +49,7 @@ def _reflect(index: int, size: int, repeat_edge: bool) -> int:
     return index if index < size else period - index - repeat_edge
 
 
-@_compile
+@compiled
 def warp(image: np.ndarray, ys: np.ndarray, xs: np.ndarray, repeat_edge: bool) -> np.ndarray:
     """The picture sampled bilinearly at one position per pixel, reflected at its borders."""
     height, width, channels = image.shape
@@ -68,7 +67,7 @@ def warp(image: np.ndarray, ys: np.ndarray, xs: np.ndarray, repeat_edge: bool) -
     return out
 
 
-@_compile
+@compiled
 def scatter_pixels(image: np.ndarray, moves: np.ndarray, reach: int) -> None:
     """Glass blur's walk from the bottom right. The benchmark copies where it seems to swap."""
     height, width, channels = image.shape

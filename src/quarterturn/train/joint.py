@@ -133,7 +133,7 @@ class JointTraining:
         if len(batch.starts):
             losses += self._pairing(batch)
         if len(batch.turns):
-            losses += self._shards(network.turn_logits, batch.turned, batch.turns)
+            losses += self._shards(partial(network, turns=True), batch.turned, batch.turns)
         return [partial(lambda loss: share * loss(), loss) for loss in losses]
 
     def _shards(

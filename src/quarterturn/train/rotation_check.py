@@ -47,7 +47,7 @@ def rotation_error(model: Model, images: Sequence[np.ndarray], backend: Backend)
     with backend.predicting():
         for start in range(0, len(images), _BATCH):
             views, turns = turn_views(np.stack(images[start : start + _BATCH]), "expand")
-            logits = network.turn_logits(model.preprocessing.normalise(views, backend.device))
+            logits = network(model.preprocessing.normalise(views, backend.device), turns=True)
             wrong += int((logits.argmax(1).cpu() != torch.from_numpy(turns)).sum())
     return 100 * wrong / (4 * len(images))
 

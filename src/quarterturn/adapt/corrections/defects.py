@@ -2,12 +2,12 @@
 
 from functools import cache
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import fft
 
+from quarterturn.compiling import compiled
 from quarterturn.data.pixels import SMALL_SIDE
 
 # A speck stands out from this many of its eight neighbours, by so many levels and deviations of the noise.
@@ -25,7 +25,7 @@ def remove_specks(image: np.ndarray, noise: float = 0) -> tuple[np.ndarray, floa
     return cleaned, _remove_specks(np.require(image, requirements=["C", "W"]), cleaned, contrast) / image.size
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _remove_specks(image: np.ndarray, out: np.ndarray, contrast: int) -> int:
     height, width, channels = image.shape
     around, found = np.empty(8, np.int32), 0

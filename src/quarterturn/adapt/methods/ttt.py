@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from quarterturn.adapt.device_steps import DeviceSteps
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Method, Pictures
+from quarterturn.errors import require_choice
 from quarterturn.kernels.backend import Loss
 from quarterturn.models.model import Model
 from quarterturn.objectives.rotation import Rotation
@@ -46,6 +48,7 @@ class TTT(Method):
 
     Sun et al., "Test-Time Training with Self-Supervision for Generalization under Distribution
     Shifts", ICML 2020. `lr` defaults to the rate that `attach` measured, or else the paper's.
+    `on_device` takes the path that is made for GPUs.
 
     >>> adapter = Adapter(model, TTT(name="my-task", task=MyTask(), lr=1e-4))
     """
@@ -53,11 +56,19 @@ class TTT(Method):
     task: Task = Rotation()  # noqa: RUF009
     steps: int = 1
     lr: float | None = None
+    on_device: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_integer("steps", self.steps, 0)
         require_optional_rates(self, "lr")
+        require_choice(
+            "on_device", self.on_device, (True, False) if isinstance(self.task, Rotation) else (False,)
+        )
+
+    @property
+    def functional(self) -> bool:
+        return self.on_device
 
     @property
     def adapts(self) -> bool:
@@ -77,10 +88,20 @@ class TTT(Method):
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         assert self.lr is not None
+        if self.on_device:
+            return self._device_steps(learner).step(images[0], rng)
         for _ in range(self.steps):
             views, targets = self.task.draw(learner.network, images[0], rng)
             learner.descend(self.gradients(learner, views, targets), self.lr)
         return learner.predict(images)
+
+    def episodes(self, learner: Learner, images: Pictures, rngs: Sequence[np.random.Generator]) -> Tensor:
+        return self._device_steps(learner).episodes(images, rngs)
+
+    def _device_steps(self, learner: Learner) -> DeviceSteps:
+        assert isinstance(self.task, Rotation) and self.lr is not None
+        learner.prepared = learner.prepared or DeviceSteps(learner, self.task, self.steps, self.lr)
+        return learner.prepared
 
     def settings(self) -> dict[str, Any]:
         own = {name: value for name, value in super().settings().items() if name != "task"}

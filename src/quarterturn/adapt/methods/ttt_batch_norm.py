@@ -9,6 +9,7 @@ from quarterturn.adapt.batch_statistics import batch_norms
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Pictures
 from quarterturn.adapt.methods.ttt import TTT
+from quarterturn.errors import require_choice
 from quarterturn.models.model import Model
 from quarterturn.settings import require_rate
 
@@ -27,6 +28,7 @@ class GatedBatchNormTTT(TTT):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_rate("threshold", self.threshold)
+        require_choice("on_device", self.on_device, (False,))
 
     def parameters(self, network: Model) -> list[Tensor]:
         statistics = [each for m in batch_norms(network) for each in (m.running_mean, m.running_var)]
@@ -50,5 +52,5 @@ class GatedBatchNormTTT(TTT):
         network = learner.network
         with learner.backend.predicting():
             inputs = network.preprocessing.normalise(np.asarray(images), learner.backend.device)
-            upright = network.turn_logits(inputs).softmax(1)[0, 0]
+            upright = network(inputs, turns=True).softmax(1)[0, 0]
         return super().step(learner, images, rng) if upright < self.threshold else learner.predict(images)
