@@ -18,6 +18,8 @@ from quarterturn.shifts.corruptions import CLEAN, CORRUPTIONS
 
 Records = Mapping[str, np.ndarray]
 _WIDTH, _WINDOW, _MOST_CURVES, _BINS = 9, 100, 16, 10
+# A few shifts get no wider bars than this many would.
+_FEWEST_PLACES = 6
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,12 @@ class Run:
 
 
 def error_bars(run: Run) -> Figure | None:
-    """Error for each corruption at the highest severity. A black mark is the paper's figure."""
+    """Error for each corruption at the highest severity. Any black mark is the paper's figure."""
     return None if run.has_imagenet_classes else _bars(run, "error %", lambda error: error)
 
 
 def accuracy_bars(run: Run) -> Figure | None:
-    """Accuracy for each corruption at the highest severity. A black mark is the paper's figure."""
+    """Accuracy for each corruption at the highest severity. Any black mark is the paper's figure."""
     return _bars(run, "accuracy %", lambda error: 100 - error) if run.has_imagenet_classes else None
 
 
@@ -80,7 +82,7 @@ def _bars(run: Run, measure: str, of_error: Callable[[np.ndarray], np.ndarray]) 
         middle = float(np.mean([place for _, place in members]))
         axes.text(middle, 1.02, group, ha="center", weight="bold", transform=axes.get_xaxis_transform())
     axes.set_xticks(places, [shift.replace("_", " ") for shift in shifts], rotation=35, ha="right")
-    axes.set_ylabel(measure)
+    axes.set(ylabel=measure, xlim=(-0.7, max(places[-1] + 0.7, _FEWEST_PLACES)))
     return _with_legend(figure)
 
 
@@ -211,5 +213,7 @@ def _figure(rows: int, columns: int, height: float) -> tuple[Figure, list[Axes]]
 
 
 def _with_legend(figure: Figure) -> Figure:
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    """At the left, which is the part that a narrow screen shows."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper left", ncols=min(len(labels), 5), frameon=False)
     return figure
