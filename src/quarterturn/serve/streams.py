@@ -68,7 +68,7 @@ class Streams:
         if self._folder:
             self._folder.release()
         if errors := self.save_errors():
-            raise InputError(f"the latest learning of {len(errors)} streams is lost; {errors[0]}")
+            raise InputError(f"the latest learning is lost in {len(errors)} of the streams; {errors[0]}")
 
     def slots(self) -> list[Slot]:
         with self._naming:
