@@ -10,7 +10,10 @@ photos() { quarterturn bench "$out/$1.safetensors" "$data/photos/test" --out "$o
 full() { cifar full; }
 single() { cifar single --methods auto-single --limit 400 --distinct; }
 clean() { for order in shuffled sorted bursts; do cifar "clean-$order" --shifts clean --stream $order; done; }
-orders() { for order in sorted bursts; do cifar "$order" --stream $order --limit 500; done; }
+orders() {
+    for order in sorted bursts gradual mixed; do cifar "$order" --stream $order --limit 500; done
+    cifar jpeg-sorted --stream sorted --shifts jpeg_compression
+}
 long() { cifar long --shifts all,clean --stream continual --limit 6250; }
 table() {
     quarterturn attach "$data/checkpoints/liu_resnet26_bn.pth" cifar10 --out "$out/resnet26-bn.safetensors"
