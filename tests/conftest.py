@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -44,15 +45,35 @@ def unseen():
     return render_characters(120, seed=1)
 
 
+@contextmanager
+def on_one_core():
+    """Rounding depends on the core count, and training or a ReLU near zero magnifies it."""
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(cores)
+
+
+train_on_one_core = on_one_core()(qt.train)
+
+
+@pytest.fixture
+def one_core():
+    with on_one_core():
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(letters):
     """A small network, trained for a few seconds. Tests must not change it."""
-    return qt.train(letters, depth=8, mirror=False, epochs=7, batch_size=32, lr=0.05, filter_norm=1)
+    return train_on_one_core(letters, depth=8, mirror=False, epochs=7, batch_size=32, lr=0.05, filter_norm=1)
 
 
 @pytest.fixture(scope="session")
 def batch_norm_model(letters):
-    return qt.train(
+    return train_on_one_core(
         letters, depth=8, norm="batch", mirror=False, epochs=5, batch_size=32, lr=0.05, filter_norm=1
     )
 

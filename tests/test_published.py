@@ -173,7 +173,7 @@ def test_shuffling_moves_whole_patches():
     assert np.array_equal(shuffled, corners.repeat(8, 0).repeat(8, 1))
 
 
-def test_roid(network, batches):
+def test_roid(network, batches, one_core):
     plain, expected, usual = Plain(network), [], torch.full((10,), 0.1)
     for number, batch in enumerate(batches):
         logits = plain(batch)
