@@ -29,7 +29,7 @@ class DeviceSteps:
             DeviceViews(network.preprocessing, device),
             Replayed(self._adapt, device),
         )
-        self._names: dict[Tensor, str] = {tensor: name for name, tensor in network.named_parameters()}
+        self._tensors = learner.named_tensors()
 
     def step(self, image: np.ndarray, rng: np.random.Generator) -> Tensor:
         """One picture of a stream, whose weights are kept."""
@@ -76,10 +76,8 @@ class DeviceSteps:
 
     def _named(self, weights: Tensor) -> dict[str, Tensor]:
         """As `place_of` gives them, by operations whose gradient is one concatenation."""
-        tensors, named = self._learner.tensors, {}
-        for tensor, part in zip(tensors, weights.split([each.numel() for each in tensors]), strict=True):
+        parts, named = weights.split([each.numel() for each in self._tensors.values()]), {}
+        for (name, tensor), part in zip(self._tensors.items(), parts, strict=True):
             order = np.argsort(tensor.stride())[::-1].tolist()
-            named[self._names[tensor]] = part.view([tensor.shape[at] for at in order]).permute(
-                np.argsort(order).tolist()
-            )
+            named[name] = part.view([tensor.shape[at] for at in order]).permute(np.argsort(order).tolist())
         return named

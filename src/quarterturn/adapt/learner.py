@@ -65,6 +65,12 @@ class Learner:
         self._kept, self._kept_at = self.weights.clone(), self._changes()
         self.origin = self.state()
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """`tensors`, in their order, by their names in the network."""
+        named = (*self.network.named_parameters(), *self.network.named_buffers())
+        names = {tensor: name for name, tensor in named}
+        return {names[tensor]: tensor for tensor in self.tensors}
+
     def state(self) -> State:
         """The weights are copied only if they have changed since the last time."""
         if self._kept_at != (changes := self._changes()):

@@ -62,10 +62,8 @@ def unpack(learner: Learner, header: Mapping[str, Any], tensors: Mapping[str, Te
 
 def _places(learner: Learner, weights: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Each moved tensor's name, and its part of a vector of weights."""
-    network = learner.network
-    names = {tensor: name for name, tensor in (*network.named_parameters(), *network.named_buffers())}
-    for tensor in learner.tensors:
-        yield names[tensor], place_of(tensor, weights)
+    for name, tensor in learner.named_tensors().items():
+        yield name, place_of(tensor, weights)
 
 
 def _named(learner: Learner, state: State) -> dict[str, Tensor]:

@@ -39,6 +39,9 @@ class Loading:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
+ON_CPU, AS_SAVED = Compute(), Loading()
+
+
 def parse_settings(pairs: Sequence[str] | None, options: Collection[str]) -> dict[str, Any]:
     """NAME=VALUE pairs. `options` are the command's own names, which `--set` must not shadow."""
     settings = {}

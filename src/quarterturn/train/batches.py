@@ -51,7 +51,8 @@ class Batches:
         whole = _epoch_order(self.seed, epoch, len(self.data))[number * size : (number + 1) * size]
         blocks = list(enumerate(np.split(whole, range(_BLOCK, len(whole), _BLOCK))))
         blocks = blocks[team.share(len(blocks))]
-        pictures = self._read(self.data, [index for _, block in blocks for index in block])
+        indices = [index for _, block in blocks for index in block]
+        pictures = dict(zip(*self.data.read_all(indices, self.preprocessing.for_training), strict=True))
         if len(self.data.skipped) >= len(self.data):
             raise InputError(f"none of the images in {self.data.name} can be read")
         parts = [
@@ -61,9 +62,6 @@ class Batches:
         ]
         batch = Batch(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
         return batch, len(pictures) / len(whole)
-
-    def _read(self, data: ImageSet, indices: list[int]) -> dict[int, np.ndarray]:
-        return dict(zip(*data.read_all(indices, self.preprocessing.for_training), strict=True))
 
     def _views(self, pictures: dict[int, np.ndarray], rng: np.random.Generator) -> Batch:
         def views(turns: np.ndarray | None = None) -> np.ndarray:

@@ -127,20 +127,18 @@ class JointTraining:
         batch, share = self.batches.draw(step, self.team)
         if batch is None:
             return []
-        network, losses = self.network, []
+        losses = []
         if len(batch.labels):
-            losses += self._shards(network, batch.upright, batch.labels)
+            losses += self._shards(batch.upright, batch.labels, turns=False)
         if len(batch.starts):
             losses += self._pairing(batch)
         if len(batch.turns):
-            losses += self._shards(partial(network, turns=True), batch.turned, batch.turns)
+            losses += self._shards(batch.turned, batch.turns, turns=True)
         return [partial(lambda loss: share * loss(), loss) for loss in losses]
 
-    def _shards(
-        self, answer: Callable[[Tensor], Tensor], views: np.ndarray, targets: np.ndarray
-    ) -> list[Loss]:
+    def _shards(self, views: np.ndarray, targets: np.ndarray, turns: bool) -> list[Loss]:
         def logits_of(part: np.ndarray) -> Tensor:
-            return answer(self.network.preprocessing.normalise(part, self.backend.device))
+            return self.network(self.network.preprocessing.normalise(part, self.backend.device), turns=turns)
 
         return cross_entropy_shards(logits_of, views, targets, self._shard_count(len(views)))
 
