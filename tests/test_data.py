@@ -3,9 +3,11 @@ import os
 import pickle
 import tarfile
 import threading
+import warnings
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import av
 import numpy as np
 import pytest
 
@@ -15,6 +17,7 @@ from quarterturn.data.catalog import open_benchmark, open_data
 from quarterturn.data.cifar import LAYOUTS
 from quarterturn.data.downloads import Download
 from quarterturn.data.prefetch import prefetch
+from quarterturn.data.video import public_name, read_frames
 
 IMAGES = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
 PLANES, LABELS, NAMES = IMAGES.transpose(0, 3, 1, 2).reshape(4, -1), [2, 0, 1, 2], ["ant", "bee", "cat"]
@@ -214,3 +217,50 @@ def test_split_folders_are_not_classes(tmp_path):
         (tmp_path / file).parent.mkdir(parents=True)
         (tmp_path / file).touch()
     assert [open_data(tmp_path, split).classes for split in ("train", "test")] == [("a",), ("b",)]
+
+
+def test_labels_beside_an_array_do_not_matter_where_none_are_wanted(tmp_path):
+    np.save(tmp_path / "shifted.npy", IMAGES)
+    np.save(tmp_path / "labels.npy", np.arange(9))
+    assert open_data(tmp_path / "shifted.npy", "test", labelled=False).labels is None
+
+
+def test_unlabelled_pictures_can_be_shifted_for_training():
+    data, options = qt.ImageSet("four", IMAGES, np.array(LABELS)), {"epochs": 1, "depth": 8}
+    given = qt.train(data, unlabelled=qt.ImageSet("", qt.corrupt(IMAGES, "contrast")), **options)
+    shifted = qt.train(data, unlabelled=qt.ImageSet("", IMAGES), unlabelled_shift="contrast", **options)
+    assert shifted.digest() == given.digest()
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("rtsp://me:p@ss/word@camera:554/live?key=secret#part", "rtsp://camera:554/live"),
+        ("http://camera/video?user=me@home&key=secret", "http://..."),
+        ("http://me:secret?@camera/video", "http://..."),
+        ("http://[::1/video", "http://[::1/video"),
+    ],
+)
+def test_a_url_is_named_without_its_login_or_query(url, name):
+    assert public_name(url) == name
+
+
+@pytest.fixture
+def clip(tmp_path):
+    with av.open(str(tmp_path / "clip.avi"), "w") as container:
+        stream = container.add_stream("mpeg4", 10, height=32, width=32)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(IMAGES[0], format="rgb24")))
+        container.mux(stream.encode())
+    return tmp_path / "clip.avi"
+
+
+def test_reading_a_video_uses_nothing_deprecated(clip):
+    with warnings.catch_warnings(action="error"):
+        assert len(list(read_frames(str(clip)))) == 1
+
+
+def test_a_video_in_an_unknown_codec_is_named(clip):
+    # Without its start codes too, or FFmpeg would recognise the codec from the frames.
+    clip.write_bytes(clip.read_bytes().replace(b"FMP4", b"ZZZZ").replace(b"\0\0\1", b"\7\7\7"))
+    with pytest.raises(qt.InputError, match=r"clip\.avi: FFmpeg has no decoder"):
+        list(read_frames(str(clip)))

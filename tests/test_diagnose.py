@@ -68,3 +68,9 @@ def test_without_labels_it_claims_no_gain(model, unseen, tmp_path):
 def test_a_bare_classifier_gets_the_scores_alone(classifier_only, unseen):
     results = qt.diagnose(classifier_only, unseen, "tent", limit=10)
     assert len(results["cells"]) == 2 and not {"gradients", "shift_size"} & results["diagnostics"][0].keys()
+
+
+def test_a_small_corrupted_set_is_taken_whole(unseen, tmp_path):
+    np.save(tmp_path / "fog.npy", unseen.images[:10])
+    np.save(tmp_path / "labels.npy", unseen.labels[:10])
+    assert [cell["images"] for cell in qt.diagnose("cifar10-resnet26", tmp_path, "none")["cells"]] == [2]

@@ -27,11 +27,11 @@ def map_images(path: Path) -> np.ndarray:
         raise UnreadableInput(f"{path}: {error}") from error
 
 
-def read_arrays(path: Path) -> ImageSet:
+def read_arrays(path: Path, labelled: bool = True) -> ImageSet:
     """NAME.npy, NAME_data.npy or NAME_images.npy, labelled by NAME_labels.npy or labels.npy."""
     stem = path.stem.removesuffix("_data").removesuffix("_images")
     beside = (path.with_name(f"{stem}_labels.npy"), path.with_name("labels.npy"))
-    labels = next((map_array(file) for file in beside if file.exists()), None)
+    labels = next((map_array(file) for file in beside if labelled and file.exists()), None)
     if labels is None or labels.dtype.kind != "U":
         return ImageSet(str(path), map_images(path), labels)
     classes, indices = np.unique(labels, return_inverse=True)

@@ -67,6 +67,10 @@ class Benchmark:
     standard: str | None = None
     kind: str = "released"
 
+    def count_pictures(self) -> int:
+        """In one test set. The corrupted ones are copies of the same pictures, so any of them tells."""
+        return len(self.clean or self.released[min(self.released)]())
+
 
 def open_data(data: Data, split: str, labelled: bool = True) -> ImageSet:
     """`split` is "train" or "test"; it matters only for data that has both."""
@@ -82,7 +86,7 @@ def open_data(data: Data, split: str, labelled: bool = True) -> ImageSet:
     if path.suffix.lower() in TABLE_SUFFIXES:
         return read_label_table(path, labelled)
     if path.suffix.lower() == ".npy":
-        return read_arrays(path)
+        return read_arrays(path, labelled)
     raise InputError(f"{path} is not a data set; give a folder, a CSV of path and label, or a .npy file")
 
 

@@ -66,11 +66,11 @@ class Layout:
             self.dataset,
             np.ascontiguousarray(images),
             np.concatenate(labels).astype(np.int64),
-            self.read_classes(folder),
+            self._read_classes(folder),
             shuffled=True,
         )
 
-    def read_classes(self, folder: Path) -> tuple[str, ...]:
+    def _read_classes(self, folder: Path) -> tuple[str, ...]:
         path = folder / self.names
         if path.suffix == ".txt":
             return tuple(path.read_text(encoding="utf-8-sig").split())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,6 @@ class ImageSet:
     `shuffled` says that the order is already random, so that any first part is a fair sample.
     """
 
-    # Whether answers are judged in `classes` that each cover several of the model's.
-    coarse: ClassVar[bool] = False
     name: str
     images: Sequence[Any] | np.ndarray
     labels: np.ndarray | None = None
@@ -77,7 +75,10 @@ class ImageSet:
         return replace(self, images=images)
 
     def for_classes(self, classes: Sequence[str], descriptions: Sequence[str] = ()) -> "ImageSet":
-        """The same set, with labels that index a model's `classes`."""
+        """The same set, ready to judge a model of those `classes`.
+
+        Its labels then index them, unless it is a set that judges in coarser classes of its own.
+        """
         labels = self.require_labels()
         if self.classes is not None:
             labels = match_names(self.name, self.classes, classes, descriptions)[labels]

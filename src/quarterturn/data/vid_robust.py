@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ _ANCHORS = "metadata/pmsets.json"
 class AnchorFrames(ImageSet):
     """`covers` gives, for each of ImageNet's classes in order, the class here that covers it, or -1."""
 
-    coarse: ClassVar[bool] = True
     label_sets: Mapping[Path, Sequence[int]] = field(default_factory=dict, repr=False)
     covers: Mapping[str, int] = field(default_factory=dict, repr=False)
 

@@ -1,8 +1,8 @@
 """Video files and live sources, through PyAV."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -26,8 +26,9 @@ def public_name(source: str) -> str:
     if not is_url(source):
         return source
     scheme, _, rest = source.partition("://")
-    parts = urlsplit(f"//{rest.rpartition('@')[2]}")
-    return f"{scheme}://{parts.netloc}{parts.path}"
+    login, _, address = rest.rpartition("@")
+    # An "@" after a "?" may end a login or lie within a query, so neither side of it is safe to show.
+    return f"{scheme}://{'...' if '?' in login else re.split('[?#]', address)[0]}"
 
 
 def read_frames(source: str, every: int = 1) -> Iterator[tuple[int, np.ndarray]]:
@@ -40,7 +41,9 @@ def read_frames(source: str, every: int = 1) -> Iterator[tuple[int, np.ndarray]]
             if not container.streams.video:
                 raise UnreadableInput("it has no video track")
             stream = container.streams.video[0]
-            require_within_limit(stream.width, stream.height)
+            if (codec := stream.codec_context) is None:
+                raise UnreadableInput("FFmpeg has no decoder for its video; convert it to H.264")
+            require_within_limit(codec.width, codec.height)
             number, played = 0, 0.0
             for number, frame in enumerate(container.decode(stream), 1):
                 if (number - 1) % every == 0:

@@ -19,8 +19,9 @@ def pick_examples(outcomes: Mapping[Cell, Outcome], method: str, model: Model) -
     """A fair sample, over all of that method's streams."""
     unadapted = unadapted_outcomes(outcomes)
     runs = [(c.stream, each, unadapted[c.stream]) for c, each in outcomes.items() if c.method.name == method]
-    data, examples = runs[0][0].conditions[0].data, []
-    names = (data.coarse and data.classes) or model.descriptions or model.classes
+    judged_in, examples = runs[0][0].conditions[0].data.classes, []
+    assert judged_in is not None
+    names = model.descriptions if model.descriptions and judged_in == model.classes else judged_in
     for kind, wrong_now in (("fixed", False), ("broken", True)):
         changed = [
             np.flatnonzero((own.wrong == wrong_now) & (base.wrong != wrong_now)) for _, own, base in runs

@@ -48,9 +48,9 @@ def attach(
     backend, data, output = join_team(device, precision), _as_set(images, finetune), Output(out)
     network = load(model, **loading)
     if finetune:
-        if data.coarse:
-            raise InputError(f"the labels of {data.name} are not the model's classes; use train --from")
         data = data.for_classes(network.classes, network.descriptions)
+        if data.classes != network.classes:
+            raise InputError(f"the labels of {data.name} are not the model's classes; use train --from")
     with torch.inference_mode(False):
         Attachment(network, data, backend, seed).run(steps, FINETUNE if finetune else None, output, progress)
     output.finish(network)

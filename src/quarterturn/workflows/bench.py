@@ -69,7 +69,7 @@ def score(
     for cause in skipped:  # a resumed run has not met these files itself
         warn_skipped(cause)
     return {
-        **describe_run(sweep.model, methods, sweep.backend),
+        **describe_run(sweep, methods),
         "data": {"name": benchmark.name, "standard": benchmark.standard, "skipped": skipped},
         "stream": streams[0].order,
         "seeds": list(dict.fromkeys(stream.seed for stream in streams)),

@@ -59,14 +59,14 @@ def diagnose(
     chosen, benchmark = choose_methods(methods, settings, network), open_benchmark(data)
     if limit is not None:
         require_integer("limit", limit, 1)
-    elif benchmark.clean is None or len(benchmark.clean) > _USUAL_LIMIT:
+    elif benchmark.count_pictures() > _USUAL_LIMIT:
         limit = _USUAL_LIMIT
+    sweep = Sweep(network, backend, None if out is None else Path(out))
     if benchmark.clean is not None and benchmark.clean.labels is None and shifts is None:
-        results = _without_labels(network, benchmark.clean, chosen, limit, seed, backend, progress)
+        results = _without_labels(sweep, benchmark.clean, chosen, limit, seed, progress)
     else:
         shifts = CLEAN if shifts is None and benchmark.clean is not None else shifts
         streams = choose_streams(benchmark, network, shifts, severities, "shuffled", seed, limit, False)
-        sweep = Sweep(network, backend, None if out is None else Path(out))
         results = score(sweep, benchmark, streams, chosen, progress)
         results["diagnostics"] = _with_labels(network, streams, backend, progress)
     results["data"] |= {"limit": limit, "distinct": False}
@@ -80,9 +80,8 @@ def _with_labels(model: Model, streams: Sequence[Stream], backend: Backend, prog
             (condition,) = stream.conditions
             pictures = dict(islice(stream.play(model.preprocessing.fit), _EXAMINED))
             labels = condition.data.require_labels()[stream.indices[list(pictures)]]
-            found = diagnose_pictures(
-                model, list(pictures.values()), None if condition.data.coarse else labels, backend
-            )
+            trainable = condition.data.classes == model.classes
+            found = diagnose_pictures(model, list(pictures.values()), labels if trainable else None, backend)
             advance(1)
             return condition.describe() | found
 
@@ -90,14 +89,9 @@ def _with_labels(model: Model, streams: Sequence[Stream], backend: Backend, prog
 
 
 def _without_labels(
-    model: Model,
-    data: ImageSet,
-    methods: Sequence[Method],
-    limit: int | None,
-    seed: int,
-    backend: Backend,
-    progress: bool,
+    sweep: Sweep, data: ImageSet, methods: Sequence[Method], limit: int | None, seed: int, progress: bool
 ) -> dict[str, Any]:
+    model, backend = sweep.model, sweep.backend
     indices = stream_indices(data, "stored", seed, limit)
     adapters = [
         Adapter(model, m, seed=seed, precision=backend.precision, device=backend.device) for m in methods
@@ -113,7 +107,7 @@ def _without_labels(
     found = diagnose_pictures(model, sample, None, backend) | {"shift": CLEAN, "severity": 0}
     found["changed"] = {name: 100 * np.mean(own != plain) for name, own in answers.items()}
     return {
-        **describe_run(model, methods, backend),
+        **describe_run(sweep, methods),
         "data": {"name": data.name, "skipped": sorted(data.skipped.values())},
         "stream": "stored",
         "seeds": [seed],

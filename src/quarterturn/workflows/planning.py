@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from quarterturn.adapt.method import Method
@@ -58,18 +58,23 @@ def choose_streams(
         # Of a partly downloaded benchmark, whatever it holds.
         held = {name for name, _ in benchmark.released}
         names = [name for name in REPORTED if benchmark.clean is not None or name in held] or list(REPORTED)
-    if benchmark.clean is not None:
-        benchmark = replace(benchmark, clean=benchmark.clean.for_classes(model.classes, model.descriptions))
+    # Cached, so that the conditions made from one set share it, and it is hashed once.
+    for_model = cache(lambda data: data.for_classes(model.classes, model.descriptions))
+
+    @cache
+    def condition_of(shift: str, level: int) -> Condition:
+        found = find_condition(benchmark, shift, level)
+        return replace(found, data=for_model(found.data))
+
     wanted = [(name, level) for name in names for level in ([0] if name == CLEAN else levels)]
-    condition_of = cache(partial(_condition, benchmark, model))
     plans = [plan_streams(wanted, condition_of, order, seed, limit, distinct) for seed in seeds]
     return [stream for by_seed in zip(*plans, strict=True) for stream in by_seed]
 
 
-def _condition(benchmark: Benchmark, model: Model, shift: str, level: int) -> Condition:
+def find_condition(benchmark: Benchmark, shift: str, level: int) -> Condition:
+    """The benchmark's own files for that shift, or else its clean pictures, to be shifted here."""
     if read := benchmark.released.get((shift, level)):
-        pictures = read().for_classes(model.classes, model.descriptions)
-        return Condition(shift, level, benchmark.kind, pictures, corrupts=False)
+        return Condition(shift, level, benchmark.kind, read(), corrupts=False)
     if benchmark.clean is None:
         raise InputError(
             f"{benchmark.name} holds no {shift} images at severity {level}, and no clean ones to make "

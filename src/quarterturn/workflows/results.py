@@ -11,20 +11,21 @@ from typing import Any
 from quarterturn import __version__
 from quarterturn.adapt.method import Method
 from quarterturn.data.atomic import PathLike, write_bytes
-from quarterturn.kernels.backend import Backend
+from quarterturn.evaluate.sweep import Sweep
 from quarterturn.kernels.workers import core_count
 from quarterturn.models.model import Model
 from quarterturn.models.tensor_file import plain
 from quarterturn.report import RESULTS_VERSION
 
 
-def describe_run(model: Model, methods: Sequence[Method], backend: Backend) -> dict[str, Any]:
+def describe_run(sweep: Sweep, methods: Sequence[Method]) -> dict[str, Any]:
+    model, backend = sweep.model, sweep.backend
     libraries = {name: version(name) for name in ("torch", "numpy", "numba", "pillow", "scipy")}
     return {
         "format_version": RESULTS_VERSION,
         "model": {
             "name": model.name,
-            "sha256": model.digest(),
+            "sha256": sweep.model_digest,
             "architecture": model.architecture,
             "classes": model.classes,
             "training": _training(model),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from quarterturn.data.atomic import PathLike
@@ -11,6 +12,7 @@ from quarterturn.data.catalog import Data, open_benchmark, open_data
 from quarterturn.data.image_set import ImageSet
 from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, look_up, require_choice
+from quarterturn.evaluate.streams import plan_streams
 from quarterturn.models.building import PREACT_RESNET, build_model, numbered
 from quarterturn.models.loading import ModelSource, load
 from quarterturn.models.model import Model
@@ -25,7 +27,7 @@ from quarterturn.train.recipes import PAPER, PAPER_BATCH_NORM, PAPER_IMAGENET, R
 from quarterturn.train.relabelling import relabel
 from quarterturn.train.source_statistics import record_statistics
 from quarterturn.train.team import join_team
-from quarterturn.workflows.planning import choose_streams
+from quarterturn.workflows.planning import find_condition
 
 _RECIPE_SETTINGS = [field.name for field in fields(Recipe)]
 _RESNET_SETTINGS = [field.name for field in fields(PreActResNet)]
@@ -106,10 +108,10 @@ def _unlabelled(data: Data, shift: str | None, model: Model, seed: int) -> Image
     if shift is None:
         return open_data(data, "test", labelled=False)
     require_choice("shift", shift, CORRUPTIONS)
-    (stream,) = choose_streams(open_benchmark(data), model, shift, 5, "stored", seed, None, False)
-    (condition,) = stream.conditions
+    condition = find_condition(open_benchmark(data), shift, 5)
     if not condition.corrupts:
         return condition.data
+    (stream,) = plan_streams([(shift, 5)], lambda *_: condition, "stored", seed, None, False)
     return ImageSet(condition.data.name, [image for _, image in stream.play(model.preprocessing.fit)])
 
 
@@ -136,9 +138,6 @@ def _new_model(pictures: ImageSet, classes: Sequence[str], settings: dict[str, A
 def _natural_size(pictures: ImageSet) -> int:
     """The pictures' typical short side, up to ImageNet's 224."""
     spaced = range(0, len(pictures), max(len(pictures) // 16, 1))
-    sides = sorted(
-        min(image.shape[:2]) for _, part in pictures.read(spaced, lambda x: x, 2) for image in part
-    )
-    if not sides:
-        raise InputError(f"the images in {pictures.name} cannot be read")
+    shapes = pictures.sample(spaced, lambda image: np.array(image.shape[:2]))
+    sides = sorted(int(shape.min()) for shape in shapes)
     return min(max(sides[len(sides) // 2], 8), IMAGENET.size)
