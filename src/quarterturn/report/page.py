@@ -45,7 +45,7 @@ def write_report(folder: PathLike, exports: bool = False) -> Path:
 
 
 def _files(run: Run, exports: bool) -> dict[str, bytes]:
-    results, figures = run.results, list(each_figure(run))
+    results, figures, named_tables = run.results, list(each_figure(run)), tables(run.results)
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(
         results=results,
@@ -54,16 +54,14 @@ def _files(run: Run, exports: bool) -> dict[str, bytes]:
         figures=[
             (name, caption, base64.b64encode(_drawn(each, "svg")).decode()) for name, caption, each in figures
         ],
-        tables=tables(results),
+        tables=named_tables,
         text_columns=TEXT_COLUMNS,
     )
     texts, drawings = {"report.html": page}, {}
     if exports:
         forms = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
         texts |= {
-            f"tables/{name}.{end}": forms[end](each)
-            for name, each in tables(results).items()
-            for end in forms
+            f"tables/{name}.{end}": forms[end](each) for name, each in named_tables.items() for end in forms
         }
         drawings = {f"figures/{name}.pdf": _drawn(each, "pdf") for name, _, each in figures}
     # A file's name need not be valid Unicode.

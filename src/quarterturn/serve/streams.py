@@ -210,13 +210,10 @@ class Streams:
         while self._folder and not self._closed.wait(_LOOK * min(limits.save_seconds, limits.idle_seconds)):
             for slot in self.slots():
                 with _if_free(slot) as free:
-                    if free:
-                        self._save_if_due(slot)
-                    if (
-                        free
-                        and slot.save_error is None
-                        and time.monotonic() - slot.used > limits.idle_seconds
-                    ):
+                    if not free:
+                        continue
+                    self._save_if_due(slot)
+                    if slot.save_error is None and time.monotonic() - slot.used > limits.idle_seconds:
                         self._unload(slot)
 
 
