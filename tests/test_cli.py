@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import quarterturn as qt
+from quarterturn.cli.commands import app
 from quarterturn.data.video import read_frames
 from quarterturn.workflows.demo import demo
 
@@ -174,6 +175,47 @@ def test_a_mistake_is_one_line(cli, model_file, class_folders, tmp_path, argumen
     places = {"model": model_file, "data": class_folders, "out": tmp_path / "out"}
     status, output, errors = cli(*(word.format(**places) for word in arguments.split()))
     assert (status, output, errors.count("\n")) == (2, "", 1) and cause in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "module", "extra", "package"),
+    [
+        ("predict timm:resnet18 {data}", "timm", "models", "torchvision"),
+        ("predict {model} {video}", "av", "video", "av"),
+        ("serve {model} --port 0", "fastapi", "serve", "uvicorn"),
+        (
+            "bench {model} {data} --shifts fog --cluster 127.0.0.1:1 --out {out}",
+            "ray",
+            "cluster",
+            "ray[client]",
+        ),
+    ],
+)
+def test_a_missing_extra_is_one_line_with_a_command_that_needs_no_clone(
+    cli, model_file, class_folders, tmp_path, monkeypatch, arguments, module, extra, package
+):
+    places = {
+        "model": model_file,
+        "data": class_folders,
+        "out": tmp_path / "out",
+        "video": tmp_path / "a.mp4",
+    }
+    places["video"].touch()
+    monkeypatch.setitem(sys.modules, module, None)
+    status, output, errors = cli(*(word.format(**places) for word in arguments.split()))
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert f"{extra!r} extra" in errors and f'"{package}>=' in errors.partition("pip install")[2]
+
+
+def test_every_option_has_help():
+    silent = [
+        f"{name} {argument.name}"
+        for name in app
+        if not name.startswith("-")
+        for argument in app[name].assemble_argument_collection(parse_docstring=True)
+        if not argument.children and not argument.parameter.help
+    ]
+    assert not silent
 
 
 def test_the_demo_trains_and_recovers_accuracy(tmp_path):

@@ -1,6 +1,7 @@
 """The errors that mean "your input, not our bug"."""
 
 import importlib
+import importlib.metadata
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -47,5 +48,16 @@ def import_extra(module: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         raise InputError(
             f"this needs {error.name}, from quarterturn's {extra!r} extra; "
-            f'in the checkout, run: pip install ".[{extra}]"'
+            f"run: pip install {_requirements(extra)}"
         ) from error
+
+
+def _requirements(extra: str) -> str:
+    """The extra's own packages, since the user may have no clone and quarterturn is not on PyPI."""
+    try:
+        declared = importlib.metadata.requires("quarterturn") or []
+    except importlib.metadata.PackageNotFoundError:  # run from a source tree
+        declared = []
+    pairs = (line.partition(";") for line in declared)
+    wanted = [name.strip() for name, _, marker in pairs if f"extra == '{extra}'" in marker.replace('"', "'")]
+    return " ".join(f'"{name}"' for name in wanted or [f".[{extra}]"])

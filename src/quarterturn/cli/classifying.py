@@ -14,6 +14,7 @@ from quarterturn.cli.options import (
     ON_CPU,
     Compute,
     Loading,
+    Seed,
     Settings,
     parse_settings,
 )
@@ -52,12 +53,16 @@ def predict(
         memo, eata, sar, deyo, roid.
     state
         A file that carries adaptation from run to run.
+    format
+        How to print the answers, one row an image.
     top
         How many classes to list for each image.
     every
         Use only each Nth frame of a video.
     settings
         NAME=VALUE, such as lr=1e-4 or guard=true; a wrong name lists the method's.
+    seed
+        Of the method's randomness: 0, or the one that the state was saved with.
     """
     from quarterturn import Adapter, load
     from quarterturn.workflows.predict import open_adapter, predict
@@ -89,7 +94,7 @@ def serve(
     state_dir: Path | None = None,
     method: str = "auto",
     settings: Settings = None,
-    seed: int = 0,
+    seed: Seed = 0,
     limits: Annotated[Limits, Parameter(name="*", group="Limits")] = _USUAL_LIMITS,
     compute: Compute = ON_CPU,
     loading: Loading = AS_SAVED,

@@ -14,5 +14,6 @@ app = App(
     suppress_keyboard_interrupt=False,
     default_parameter=Parameter(negative=()),
 )
-for command in (demo, train, attach, predict, bench, diagnose, report, corrupt, serve):
-    app.command(command)
+# Listed in the order in which a newcomer needs them.
+for place, command in enumerate((demo, train, attach, predict, bench, diagnose, report, corrupt, serve)):
+    app.command(sort_key=place)(command)

@@ -10,6 +10,7 @@ from quarterturn.cli.options import (
     ON_CPU,
     Compute,
     Loading,
+    Seed,
     Settings,
     parse_integers,
     parse_settings,
@@ -17,7 +18,7 @@ from quarterturn.cli.options import (
 from quarterturn.settings import listed
 
 
-def demo(*, out: Path = Path("runs/demo"), seed: int = 0) -> None:
+def demo(*, out: Path = Path("runs/demo"), seed: Seed = 0) -> None:
     """Train on rendered letters, shift them, and watch adaptation recover. Offline, about a minute.
 
     Parameters
@@ -109,7 +110,7 @@ def diagnose(
     shifts: str | None = None,
     severities: str = "5",
     limit: int | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
     settings: Settings = None,
     compute: Compute = ON_CPU,
     loading: Loading = AS_SAVED,
@@ -128,6 +129,8 @@ def diagnose(
         Any that predict takes, joined by commas.
     shifts
         Corruptions to apply, as for bench; by default the images are taken as they are.
+    severities
+        Of those corruptions: from 1 to 5, joined by commas.
     limit
         Images for each shift; by default up to 1,000.
     settings
@@ -155,7 +158,7 @@ def report(folder: Path, /) -> None:
 
 
 def corrupt(
-    source: Path, /, *, shifts: str, out: Path, severities: str = "5", size: int | None = None, seed: int = 0
+    source: Path, /, *, shifts: str, out: Path, severities: str = "5", size: int | None = None, seed: Seed = 0
 ) -> None:
     """Write corrupted copies of a folder to OUT/SHIFT/SEVERITY/.
 
@@ -165,6 +168,8 @@ def corrupt(
         A folder of images, or one image.
     shifts
         all, extra, or corruptions' names, joined by commas.
+    out
+        The folder for the copies, which are PNG files.
     severities
         From 1 to 5, joined by commas.
     size

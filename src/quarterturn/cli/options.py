@@ -11,6 +11,7 @@ from cyclopts import Parameter
 from quarterturn.errors import InputError
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", json_list=False)]
+Seed = Annotated[int, Parameter(help="The same seed, input and machine give the same output.")]
 
 
 @Parameter(name="*")

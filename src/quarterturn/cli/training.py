@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from quarterturn.cli.options import AS_SAVED, ON_CPU, Compute, Loading, Settings, parse_settings
+from quarterturn.cli.options import AS_SAVED, ON_CPU, Compute, Loading, Seed, Settings, parse_settings
 
 
 def train(
@@ -19,7 +19,7 @@ def train(
     unlabelled: str | None = None,
     unlabelled_shift: str | None = None,
     settings: Settings = None,
-    seed: int = 0,
+    seed: Seed = 0,
     compute: Compute = ON_CPU,
     loading: Loading = AS_SAVED,
 ) -> None:
@@ -74,7 +74,7 @@ def attach(
     out: Path,
     finetune: bool = False,
     steps: int | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
     compute: Compute = ON_CPU,
     loading: Loading = AS_SAVED,
 ) -> None:
@@ -85,7 +85,7 @@ def attach(
     model
         timm:NAME, torchvision:NAME or a model file.
     data
-        A folder, a CSV, a .npy file, or a name such as cifar10.
+        At least 16 images, best 1,000 or more: a folder, a CSV, a .npy file, or a name such as cifar10.
     out
         The model file to write.
     finetune
