@@ -1,5 +1,7 @@
 """The commands. Each imports its workflow when it runs, so that `--help` is quick."""
 
+from collections.abc import Callable
+
 from cyclopts import App, Parameter
 
 from quarterturn import __version__
@@ -15,5 +17,6 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 # Listed in the order in which a newcomer needs them.
-for place, command in enumerate((demo, train, attach, predict, bench, diagnose, report, corrupt, serve)):
-    app.command(sort_key=place)(command)
+_COMMANDS: list[Callable[..., None]] = [demo, train, attach, predict, bench, diagnose, report, corrupt, serve]
+for place, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=place)
