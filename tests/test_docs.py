@@ -219,7 +219,8 @@ def test_the_options_named_in_the_text_exist():
         if span.type == "code_inline" and not span.content.startswith(("pip ", "python "))
         for option in re.findall(r"(?<!\S)--[\w-]+", span.content)
     }
-    assert named and not {(page, option) for page, option in named if option not in {*known, "--help"}}
+    assert named
+    assert not {(page, option) for page, option in named if option not in {*known, "--help"}}
 
 
 def anchors(page):
