@@ -26,7 +26,7 @@ trained() { # name, epochs, options for train
         time OMP_NUM_THREADS=1 quarterturn train cifar10 --set "epochs=$2" --out "$out/$1.safetensors" "${@:3}"
     quarterturn bench "$out/$1.safetensors" cifar10 --methods none --shifts all,clean --limit 2000 --out "$out/$1"
 }
-classifier() { trained classifier 8 --recipe classifier; }
+classifier() { trained classifier 9 --recipe classifier; }
 joint() { trained joint 4; }
 alp() { trained alp 1 --recipe alp; }
 uda_noise() { trained uda_noise 3 --unlabelled cifar10 --unlabelled-shift gaussian_noise; }

@@ -17,7 +17,7 @@ import quarterturn as qt
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.methods import METHODS
 from quarterturn.kernels.backend import Backend
-from quarterturn.kernels.group_norm import GroupNormReLU
+from quarterturn.kernels.group_norm import FastGroupNorm
 from quarterturn.kernels.workers import spread
 from quarterturn.objectives.views import draw_views
 
@@ -30,14 +30,15 @@ from quarterturn.objectives.views import draw_views
     members=st.sampled_from([1, 2, 3, 40]),
     height=st.integers(1, 9),
     width=st.integers(3, 17),
+    relu=st.booleans(),
 )
-def test_fused_norm_matches_pytorch(dtype, tolerance, images, groups, members, height, width):
+def test_fused_norm_matches_pytorch(dtype, tolerance, images, groups, members, height, width, relu):
     torch.manual_seed(0)
     norm = nn.GroupNorm(groups, groups * members)
     nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
     x = (2 * torch.randn(images, groups * members, height, width) + 1).to(dtype).requires_grad_()
     upstream = torch.randn_like(x)
-    fused, plain = GroupNormReLU(norm)(x), F.relu(norm(x.float()))
+    fused, plain = FastGroupNorm(norm, relu)(x), (F.relu if relu else torch.clone)(norm(x.float()))
     assert_close(fused.float(), plain, atol=tolerance, rtol=tolerance)
     inputs = [x, norm.weight, norm.bias]
     gradients = (
@@ -51,9 +52,9 @@ def test_fused_norm_is_accurate_on_a_nearly_flat_picture_and_keeps_nan():
     torch.manual_seed(0)
     norm, x = nn.GroupNorm(2, 4), 100 + 0.05 * torch.randn(2, 4, 32, 32)
     exact = F.relu(F.group_norm(x.double(), 2)).float()
-    assert_close(GroupNormReLU(norm)(x), exact, atol=1e-3, rtol=0)
+    assert_close(FastGroupNorm(norm, True)(x), exact, atol=1e-3, rtol=0)
     x[0, 0, 0, 0] = torch.nan
-    assert GroupNormReLU(norm)(x)[0, :2].isnan().all()
+    assert FastGroupNorm(norm, True)(x)[0, :2].isnan().all()
 
 
 def test_prepare_fuses_every_norm_and_keeps_the_names(model):

@@ -22,6 +22,7 @@ from quarterturn.data.atomic import PathLike
 from quarterturn.data.pixels import Images, each_image
 from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend
+from quarterturn.kernels.workers import spread
 from quarterturn.models.loading import ModelSource, as_model, load
 from quarterturn.models.model import Model
 from quarterturn.settings import require_seed
@@ -178,7 +179,7 @@ class Adapter:
             yield chunk
 
     def _run(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        return self.backend.map(function, items, self._source.preprocessing.size)
+        return spread(function, items) if self._learner.on_workers else list(map(function, items))
 
     def _answer(self, images: Pictures) -> Tensor:
         if not self.method.adapts:

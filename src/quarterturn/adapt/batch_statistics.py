@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -29,11 +29,12 @@ def blend_statistics(network: nn.Module, source_share: Callable[[int], float]) -
     stored = {layer: (layer.running_mean, layer.running_var) for layer in batch_norms(network)}
 
     def blend(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].detach().float()
+        x = inputs[0].detach()
         if x.numel() > x.shape[1]:
-            variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)])
-            layer.running_mean = mean.lerp(stored[layer][0], source_share(len(x)))
-            layer.running_var = variance.lerp(stored[layer][1], source_share(len(x)))
+            layer.running_mean, layer.running_var = (each.clone() for each in stored[layer])
+            # Several times as fast as `var_mean`.
+            momentum = 1 - source_share(len(x))
+            F.batch_norm(x, layer.running_mean, layer.running_var, training=True, momentum=momentum)
 
     def put_back(layer: Any, *_: Any) -> None:
         layer.running_mean, layer.running_var = stored[layer]

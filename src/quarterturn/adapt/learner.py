@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from quarterturn.adapt.batch_statistics import batch_norms
 from quarterturn.adapt.method import Method, Pictures
 from quarterturn.kernels.backend import Backend, Loss
 from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.model import Model
 
 # Pixels in one forward pass: few enough for activations to stay in cache.
-_PASS_PIXELS = {"small": 16 * 32 * 32, "large": 4 * 224 * 224}
+_PASS_PIXELS = {"small": 32 * 32 * 32, "large": 4 * 224 * 224}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +44,10 @@ class Learner:
     def __init__(self, model: Model, method: Method, backend: Backend, seed: int = 0) -> None:
         self.backend, self.seed = backend, seed
         self.network = backend.prepare(model, not method.functional).eval().requires_grad_(False)
-        self.on_workers = backend.prefers_workers(model.preprocessing.size)
-        pixels = (
-            _PASS_PIXELS["small" if self.on_workers else "large"] if backend.device.type == "cpu" else 1 << 22
-        )
+        small = backend.prefers_workers(model.preprocessing.size)
+        # A batch that shares its statistics is one piece, which only PyTorch's own threads can share out.
+        self.on_workers = small and not (method.batched and batch_norms(self.network))
+        pixels = _PASS_PIXELS["small" if small else "large"] if backend.device.type == "cpu" else 1 << 22
         self.pass_size = max(pixels // model.preprocessing.size**2, 1)
         self.prepared = method.prepare(self.network)
         chosen = dict.fromkeys(method.parameters(self.network))
@@ -109,7 +110,7 @@ class Learner:
             with self.backend.predicting():
                 return self.logits(part).softmax(1).cpu()
 
-        if self.backend.device.type != "cpu" or (len(images) < core_count() and not self.on_workers):
+        if self.backend.device.type != "cpu" or len(images) < (2 if self.on_workers else core_count()):
             return one_pass(images)
         size = min(self.pass_size, -(-len(images) // core_count()))
         return torch.cat(spread(one_pass, [images[at : at + size] for at in range(0, len(images), size)]))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TypeVar
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from quarterturn.data.pixels import SMALL_SIDE
 from quarterturn.errors import InputError, require_choice
-from quarterturn.kernels.linear import use_onednn_linear
-from quarterturn.kernels.workers import spread
+from quarterturn.kernels.layers import use_fast_layers
+from quarterturn.kernels.workers import core_count, spread
 
 Network = TypeVar("Network", bound=nn.Module)
 T = TypeVar("T")
@@ -21,6 +21,8 @@ R = TypeVar("R")
 Loss = Callable[[], Tensor]
 
 PRECISIONS = ("auto", "bfloat16", "float32")
+# Differentiated before any is added up. Each has a gradient as large as the weights.
+_LOSSES_A_CORE = 4
 
 
 class FusedNorm(nn.Module):
@@ -61,7 +63,7 @@ class Backend:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         if kernels and self.device.type == "cpu":
             _fuse_norms(twin)
-            use_onednn_linear(twin)
+            use_fast_layers(twin, self.precision == "bfloat16")
         return twin
 
     @contextmanager
@@ -88,9 +90,10 @@ class Backend:
             return loss()
 
     def gradients(
-        self, losses: Sequence[Loss], parameters: Sequence[Tensor], side_by_side: bool
+        self, losses: Sequence[Loss], parameters: Sequence[Tensor], on_workers: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The sum of the losses, and its gradient. `side_by_side` gives each loss its own core.
+        """The sum of the losses, and its gradient. Each gets its own core if `on_workers`, or if there are
+        enough to keep every core busy.
 
         They are added in their given order, so the result does not depend on which core ran which.
         """
@@ -100,7 +103,13 @@ class Backend:
                 value = self.evaluate(loss)
                 return value.detach(), torch.autograd.grad(value, parameters, allow_unused=True)
 
-        parts = iter(spread(differentiate, losses) if side_by_side else map(differentiate, losses))
+        cores = core_count()
+        side_by_side = on_workers or (self.device.type == "cpu" and 1 < cores <= len(losses))
+        rounds = (
+            losses[at : at + _LOSSES_A_CORE * cores] for at in range(0, len(losses), _LOSSES_A_CORE * cores)
+        )
+        run = spread if side_by_side else map
+        parts = chain.from_iterable(run(differentiate, each) for each in rounds)
         total, sums = next(parts)
         for value, part in parts:
             total = total + value
@@ -142,11 +151,14 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def _fuse_norms(network: nn.Module) -> None:
-    """Replace each GroupNorm that is directly followed by a ReLU with the fused layer."""
-    for chain in [module for module in network.modules() if type(module) is nn.Sequential]:
-        for index, (norm, after) in enumerate(pairwise(list(chain))):
-            if type(norm) is nn.GroupNorm and norm.affine and type(after) is nn.ReLU:
+    """Replace each GroupNorm with ours, which also takes over a ReLU that is known to follow it."""
+    for parent in list(network.modules()):
+        for (name, norm), (next_name, after) in pairwise([*parent._modules.items(), ("", None)]):
+            if type(norm) is nn.GroupNorm and norm.affine:
                 # Imported here because numba is slow to start, and many models never need it.
-                from quarterturn.kernels.group_norm import GroupNormReLU
+                from quarterturn.kernels.group_norm import FastGroupNorm
 
-                chain[index], chain[index + 1] = GroupNormReLU(norm), nn.Identity()
+                relu = type(parent) is nn.Sequential and type(after) is nn.ReLU
+                setattr(parent, name, FastGroupNorm(norm, relu))
+                if relu:
+                    setattr(parent, next_name, nn.Identity())

@@ -1,8 +1,9 @@
-"""GroupNorm followed by ReLU, forward and backward, as compiled loops over channels-last memory.
+"""GroupNorm and an optional ReLU, forward and backward, as compiled loops over channels-last memory.
 
 Arrays have the shape (images, rows, lanes). A row is a run of whole pixels, so lane j belongs to
 channel j % channels; with the per-channel constants tiled along it, every inner loop is flat and
 vectorises at any channel count. bfloat16 arrives as uint16, which numba can read.
+Outputs are raised to `floor`: zero for a ReLU, minus infinity for none.
 
 The loops are serial and release the GIL. numba's own thread pool would reset torch's thread count,
 and survives neither fork nor concurrent entry.
@@ -76,8 +77,25 @@ def _fold(lanes: np.ndarray, channels: int) -> None:
 
 
 @_compile
+def _fill_affine(affine: np.ndarray, weight: np.ndarray, bias: np.ndarray, moments: np.ndarray) -> None:
+    """One image's scale and shift for each lane."""
+    members = len(weight) // len(moments)
+    for g in range(len(moments)):
+        for c in range(g * members, (g + 1) * members):
+            affine[0, c] = weight[c] * moments[g, 1]
+            affine[1, c] = bias[c] - moments[g, 0] * affine[0, c]
+    _tile(affine, len(weight))
+
+
+@_compile
 def forward(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, groups: int, eps: float, out: np.ndarray
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    groups: int,
+    eps: float,
+    floor: np.float32,
+    out: np.ndarray,
 ) -> np.ndarray:
     """Fill `out`; return each group's mean and inverse deviation, shape (images, groups, 2)."""
     images, rows, lanes = x.shape
@@ -110,17 +128,13 @@ def forward(
             for c in range(first, first + members):
                 gap = pivots[0, c] - mean
                 squares += sums[1, c] + gap * (2 * sums[0, c] + gap * pixels)
-            inverse = 1 / np.sqrt(abs(squares) / (pixels * members) + eps)
             moments[n, g, 0] = mean
-            moments[n, g, 1] = inverse
-            for c in range(first, first + members):
-                affine[0, c] = weight[c] * inverse
-                affine[1, c] = bias[c] - mean * weight[c] * inverse
-        _tile(affine, channels)
+            moments[n, g, 1] = 1 / np.sqrt(abs(squares) / (pixels * members) + eps)
+        _fill_affine(affine, weight, bias, moments[n])
         for r in range(rows):
             for j in range(lanes):
                 value = _widen(x[n, r, j]) * affine[0, j] + affine[1, j]
-                out[n, r, j] = _narrow(_ZERO if value < _ZERO else value, out)
+                out[n, r, j] = _narrow(floor if value < floor else value, out)
     return moments
 
 
@@ -128,9 +142,10 @@ def forward(
 def backward(
     grad: np.ndarray,
     x: np.ndarray,
-    out: np.ndarray,
     weight: np.ndarray,
+    bias: np.ndarray,
     moments: np.ndarray,
+    floor: np.float32,
     grad_x: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fill `grad_x`; return the gradients of the weight and the bias."""
@@ -141,15 +156,18 @@ def backward(
     grad_weight = np.zeros(channels, np.float32)
     grad_bias = np.zeros(channels, np.float32)
     sums = np.empty((2, lanes), np.float32)
-    factors = np.empty((3, lanes), np.float32)
+    factors = np.empty((2, lanes), np.float32)
+    affine = np.empty((2, lanes), np.float32)
     for n in range(images):
+        # Working the outputs out again is cheaper than fetching them from memory.
+        _fill_affine(affine, weight, bias, moments[n])
         sums[:] = 0
         for r in range(rows):
             for j in range(lanes):
-                incoming = _widen(grad[n, r, j])
-                passed = incoming if out[n, r, j] != 0 else _ZERO
+                incoming, value = _widen(grad[n, r, j]), _widen(x[n, r, j])
+                passed = _ZERO if value * affine[0, j] + affine[1, j] <= floor else incoming
                 sums[0, j] += passed
-                sums[1, j] += passed * _widen(x[n, r, j])
+                sums[1, j] += passed * value
         _fold(sums, channels)
         for g in range(groups):
             first = g * members
@@ -164,14 +182,13 @@ def backward(
             slope = -along_normalised * inverse * inverse / count
             intercept = -along_one * inverse / count - slope * mean
             for c in range(first, first + members):
-                factors[0, c] = weight[c] * inverse
-                factors[1, c] = slope
-                factors[2, c] = intercept
+                factors[0, c] = slope
+                factors[1, c] = intercept
         _tile(factors, channels)
         for r in range(rows):
             for j in range(lanes):
-                incoming = _widen(grad[n, r, j])
-                passed = incoming if out[n, r, j] != 0 else _ZERO
-                value = passed * factors[0, j] + _widen(x[n, r, j]) * factors[1, j] + factors[2, j]
-                grad_x[n, r, j] = _narrow(value, grad_x)
+                incoming, value = _widen(grad[n, r, j]), _widen(x[n, r, j])
+                passed = _ZERO if value * affine[0, j] + affine[1, j] <= floor else incoming
+                outgoing = passed * affine[0, j] + value * factors[0, j] + factors[1, j]
+                grad_x[n, r, j] = _narrow(outgoing, grad_x)
     return grad_weight, grad_bias

@@ -41,7 +41,7 @@ class Block(nn.Module):
         if self.added_channels:
             pooled = F.avg_pool2d(x, 2, ceil_mode=True)
             x = F.pad(pooled, (0, 0, 0, 0, 0, self.added_channels))
-        return x + change
+        return change.add_(x)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class JointTraining:
         alone = self.team.size == 1
         self.on_workers = alone and self.separable and backend.prefers_workers(model.preprocessing.size)
         self._gradients: Callable[[list[Loss]], tuple[Tensor, list[Tensor]]] = (
-            partial(backend.gradients, parameters=self.parameters, side_by_side=self.on_workers)
+            partial(backend.gradients, parameters=self.parameters, on_workers=self.on_workers)
             if alone
             else TeamGradients(self.parameters, backend)
         )

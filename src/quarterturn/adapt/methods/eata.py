@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Pictures
-from quarterturn.adapt.methods.tent import Tent, entropy_gradient, weighted_gradient
+from quarterturn.adapt.methods.tent import Tent, entropy_pass, weighted_gradient
 from quarterturn.kernels.backend import Backend
 from quarterturn.models.model import Model
 from quarterturn.objectives.entropy import entropy_of, reliable_entropy
@@ -50,15 +50,19 @@ class EATA(Tent):
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         assert self.epsilon is not None and self.beta is not None
-        answers = self.predict(learner, images)
-        doubt, limit = entropy_of(answers), reliable_entropy(answers.shape[1])
-        kept, usual = doubt < limit, learner.memory.get("usual")
-        if usual is not None:
-            kept &= F.cosine_similarity(answers, usual[None]).abs() < self.epsilon
-        if kept.any():
+        limit, usual = reliable_entropy(len(learner.network.classes)), learner.memory.get("usual")
+        epsilon = self.epsilon
+
+        def weigh(probabilities: Tensor) -> Tensor:
+            doubt = entropy_of(probabilities)
+            novel = usual is None or F.cosine_similarity(probabilities, usual[None]).abs() < epsilon
+            return (limit - doubt).exp() * (doubt < limit) * novel
+
+        answers, gradient = entropy_pass(learner, images, lambda _, probabilities: weigh(probabilities))
+        if (kept := weigh(answers) > 0).any():
             mean = answers[kept].mean(0)
             learner.memory["usual"] = mean if usual is None else usual.lerp(mean, 0.1)
-            gradient = entropy_gradient(learner, images, kept * (limit - doubt).exp() / kept.sum())
+            gradient /= int(kept.sum())
             fisher = learner.network.statistics.get("fisher", torch.zeros(())).to(gradient.device)
             self.update(
                 learner, gradient + 2 * self.beta * fisher * (learner.weights - learner.origin.weights)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quarterturn.adapt.batch_statistics import batch_norms
 from quarterturn.adapt.learner import Learner, State
 from quarterturn.adapt.method import Pictures
-from quarterturn.adapt.methods.tent import Tent, entropy_gradient
+from quarterturn.adapt.methods.tent import Tent, entropy_pass
 from quarterturn.models.model import Model
 from quarterturn.objectives.alignment import has_channels_last, norm_layers
 from quarterturn.objectives.entropy import entropy_of, reliable_entropy
@@ -55,20 +55,22 @@ class SAR(LowerTent):
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         assert self.reset_below is not None
-        answers = self.predict(learner, images)
-        limit = reliable_entropy(answers.shape[1])
+        limit = reliable_entropy(len(learner.network.classes))
+        answers, uphill = entropy_pass(learner, images, lambda _, each: entropy_of(each) < limit)
         kept = entropy_of(answers) < limit
         if not kept.any():
             return answers
         if not batch_norms(learner.network):  # then the others have no say
             images, kept = list(np.asarray(images)[kept.numpy()]), kept[kept]
-        start, uphill = learner.state(), entropy_gradient(learner, images, kept / kept.sum())
+        start = learner.state()
         learner.move(uphill, self.radius / (float(uphill.norm()) + 1e-12))
-        doubt = entropy_of(self.predict(learner, images))
+        again, gradient = entropy_pass(
+            learner, images, lambda rows, each: kept[rows] & (entropy_of(each) < limit), exact=False
+        )
+        doubt = entropy_of(again)
         kept &= doubt < limit
-        gradient = entropy_gradient(learner, images, kept / kept.sum().clamp(min=1))
         learner.restore(start)
-        self.update(learner, gradient)
+        self.update(learner, gradient / max(int(kept.sum()), 1))
         if kept.any():
             loss = doubt[kept].mean()
             learner.memory["loss"] = learner.memory.get("loss", loss).lerp(loss, 0.1)

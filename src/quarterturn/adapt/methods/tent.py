@@ -1,6 +1,8 @@
 """`tent`, on which the later entropy methods build."""
 
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -56,8 +58,8 @@ class Tent(Batched):
         return [parameter for layer in self.layers(network) for parameter in layer.parameters()]
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
-        answers = self.predict(learner, images)
-        self.update(learner, entropy_gradient(learner, images, torch.ones(len(images)) / len(images)))
+        answers, gradient = entropy_pass(learner, images, lambda rows, _: torch.ones(len(rows)))
+        self.update(learner, gradient / len(images))
         return answers
 
     def update(self, learner: Learner, gradient: Tensor) -> None:
@@ -65,8 +67,24 @@ class Tent(Batched):
         OPTIMIZERS[self.optimizer](learner, gradient, self.lr)
 
 
-def entropy_gradient(learner: Learner, images: Pictures, weights: Tensor) -> Tensor:
-    return weighted_gradient(learner, weights, lambda rows: entropy(learner.logits(np.asarray(images)[rows])))
+def entropy_pass(
+    learner: Learner, images: Pictures, weigh: Callable[[np.ndarray, Tensor], Tensor], exact: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The pictures' probabilities, and from the same pass the gradient of their entropies' weighted sum.
+
+    `weigh` takes the numbers of some of the pictures, and their probabilities. Those are float32 if `exact`.
+    """
+    pixels, answers = np.asarray(images), torch.empty(len(images), len(learner.network.classes))
+
+    def losses(rows: np.ndarray) -> Tensor:
+        with learner.backend.learning() if exact else nullcontext():
+            logits = learner.logits(pixels[rows])
+        answers[rows] = logits.detach().softmax(1).cpu()
+        weights = weigh(rows, answers[rows]).to(logits.device)
+        # With nothing to learn from, the backward pass takes a short cut.
+        return weights * (entropy(logits) if weights.any() else learner.moving[0].sum())
+
+    return answers, weighted_gradient(learner, torch.ones(len(images)), losses)
 
 
 def weighted_gradient(learner: Learner, weights: Tensor, losses_of: Callable[[np.ndarray], Tensor]) -> Tensor:
@@ -79,8 +97,10 @@ def weighted_gradient(learner: Learner, weights: Tensor, losses_of: Callable[[np
     def loss(rows: np.ndarray) -> Tensor:
         return (losses_of(rows) * weights[rows].to(learner.backend.device)).sum()
 
-    rows, size = np.arange(len(weights)), len(weights)
+    rows, pieces = np.arange(len(weights)), 1
     if not batch_norms(learner.network):
-        rows, size = rows[weights.numpy() != 0], 2 * learner.pass_size
-    losses: list[Loss] = [partial(loss, rows[at : at + size]) for at in range(0, len(rows), size)]
+        rows = rows[weights.numpy() != 0]
+        # An even number, of at most two passes' worth each.
+        pieces = 2 * math.ceil(max(len(rows), 1) / (4 * learner.pass_size))
+    losses: list[Loss] = [partial(loss, part) for part in np.array_split(rows, pieces) if len(part)]
     return learner.as_vector(learner.gradients(losses)) if losses else torch.zeros_like(learner.weights)
