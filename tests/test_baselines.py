@@ -75,3 +75,14 @@ def test_uda_ss_can_shift_its_unlabelled_pictures_as_bench_does(letters, unseen)
     few, options = letters.subset(np.arange(len(unseen))), {"epochs": 1, **TINY}
     given = qt.train(few, unlabelled=qt.ImageSet("", qt.corrupt(unseen.images, "fog")), **options)
     assert qt.train(few, unlabelled=unseen, unlabelled_shift="fog", **options).digest() == given.digest()
+
+
+def test_uda_ss_refuses_unlabelled_pictures_that_cannot_be_read(letters, tmp_path):
+    (tmp_path / "empty.png").touch()
+    with pytest.raises(qt.InputError, match="none of the images"), pytest.warns(match="skipped"):
+        qt.train(letters, unlabelled=tmp_path, depth=8, epochs=1)
+
+
+def test_true_is_not_a_fixed_turn(model):
+    with pytest.raises(qt.InputError, match="unknown rotation True"):
+        qt.Adapter(model, "ttt", rotation=True)

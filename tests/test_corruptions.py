@@ -1,9 +1,11 @@
 import colorsys
+import io
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import ndimage
 
 import quarterturn as qt
@@ -96,6 +98,31 @@ def test_warp_matches_scipy(repeat_edge, mode):
     ys, xs = np.random.default_rng(0).uniform(-20, 50, (2, 32, 32))
     expected = ndimage.map_coordinates(NOISE[..., 0] / 255, [ys, xs], order=1, mode=mode)
     assert np.allclose(loops.warp(NOISE / 255, ys, xs, repeat_edge)[..., 0], expected)
+
+
+@pytest.mark.parametrize("sigma", [0.05, 0.7, 6])
+def test_smoothing_matches_scipy(sigma):
+    x = np.random.default_rng(0).random((2, 9, 14, 3))
+    expected = ndimage.gaussian_filter(x, sigma, mode="nearest", axes=(1, 2))
+    np.testing.assert_allclose(filters.smooth(x, sigma), expected, atol=1e-14)
+
+
+@given(height=st.integers(4, 70), width=st.integers(4, 70))
+def test_pixelate_and_jpeg_match_pillow(height, width):
+    image = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    picture, coded, box = Image.fromarray(image), io.BytesIO(), Image.Resampling.BOX
+    blocks = picture.resize((int(width * 0.4), int(height * 0.4)), box).resize(picture.size, box)
+    picture.save(coded, "JPEG", quality=15)
+    for name, expected in (("pixelate", blocks), ("jpeg_compression", Image.open(coded))):
+        assert np.array_equal(qt.corrupt(image, name, 3, parameters=224)[0], expected)
+
+
+def test_large_pictures_come_out_the_same_together_as_alone():
+    images = np.random.default_rng(0).integers(0, 256, (5, 150, 150, 3), np.uint8)
+    alone = [qt.corrupt(image, "snow", indices=[at])[0] for at, image in enumerate(images)]
+    assert np.array_equal(qt.corrupt(images, "snow"), alone)
+    with pytest.raises(qt.InputError, match="count from 0"):
+        qt.corrupt(images[0], "snow", indices=[-1])
 
 
 def test_a_streak_is_one_sided():

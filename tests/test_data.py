@@ -110,6 +110,13 @@ def test_a_download_is_checked_and_unpacked(root, tmp_path):
     assert list(root.iterdir()) == [folder] and len(open_data(folder, "test")) == 4
 
 
+def test_a_data_folder_that_cannot_be_written_is_named(root):
+    root.mkdir(exist_ok=True)
+    (root / "frost").touch()
+    with pytest.raises(qt.InputError, match="set QUARTERTURN_DATA"):
+        Download("frost/1.png", "http://127.0.0.1/1.png", "sha256:").fetch()
+
+
 def test_classes_match_by_name_whatever_else_is_in_the_folder(class_folders, model, unseen):
     (class_folders / ".ipynb_checkpoints").mkdir()
     (class_folders / ".ipynb_checkpoints/0.png").write_bytes(b"")

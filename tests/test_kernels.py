@@ -57,6 +57,16 @@ def test_fused_norm_is_accurate_on_a_nearly_flat_picture_and_keeps_nan():
     assert FastGroupNorm(norm, True)(x)[0, :2].isnan().all()
 
 
+def test_a_norm_with_no_known_relu_after_it_is_replaced_alone():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.GroupNorm(2, 4), nn.Tanh(), nn.ReLU(), nn.GroupNorm(1, 4))
+    backend, x = Backend.choose(), torch.randn(2, 4, 5, 5)
+    fast = backend.prepare(plain)
+    assert [type(layer) for layer in fast] == [FastGroupNorm, nn.Tanh, nn.ReLU, FastGroupNorm]
+    with backend.predicting():
+        assert_close(fast(x), plain(x))
+
+
 def test_prepare_fuses_every_norm_and_keeps_the_names(model):
     fast = Backend.choose().prepare(model)
     assert not any(isinstance(layer, nn.GroupNorm) for layer in fast.modules())
@@ -148,3 +158,31 @@ def test_fast_linear_layers_match_pytorch(shape):
     fast = backend.prepare(plain)
     with backend.predicting():
         assert_close(fast(x), plain(x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": 1}, {"stride": 2, "groups": 2}, {"dilation": 2, "bias": False}]
+)
+def test_a_convolution_of_one_picture_matches_pytorch(options):
+    plain, backend, x = nn.Conv2d(4, 6, 3, **options), Backend.choose(), torch.randn(1, 4, 9, 9)
+    fast = backend.prepare(plain)
+    with backend.predicting():
+        assert_close(fast(x), plain(x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(32, 64, 3, stride=2, padding=1), (4, 32, 17, 17)),
+        (lambda: nn.Conv2d(32, 64, 3, padding=2, dilation=2, groups=2), (8, 32, 16, 16)),
+        (lambda: nn.Linear(256, 512), (4, 40, 256)),
+    ],
+)
+def test_a_frozen_layer_answers_in_float32_and_passes_its_gradient_in_bfloat16(make, shape):
+    torch.manual_seed(0)
+    plain, x = make().requires_grad_(False), torch.randn(shape, requires_grad=True)
+    expected, found = plain(x), Backend.choose("cpu", "bfloat16").prepare(plain)(x)
+    assert_close(found, expected, atol=1e-5, rtol=0)
+    upstream = torch.randn_like(expected)
+    (exact,), (reduced,) = (torch.autograd.grad(each, x, upstream) for each in (expected, found))
+    assert 1e-4 < reduced.dist(exact) / exact.norm() < 1e-2

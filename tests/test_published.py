@@ -102,6 +102,12 @@ def test_tent(network, batches, optimizer):
     plain.agrees_with(exact(network, "tent", optimizer=optimizer), batches, expected)
 
 
+@pytest.mark.parametrize("method", ["tent", "eata", "sar"])
+def test_the_answers_are_float32_whatever_the_precision(network, batches, method):
+    reduced = qt.Adapter(network, method, batch_size=B, precision="bfloat16")
+    assert_close(reduced(batches[0]), exact(network, method)(batches[0]), atol=1e-5, rtol=0)
+
+
 def test_eata(network, batches):
     plain, expected, usual, beta = Plain(network), [], None, 1e4
     fisher = network.statistics["fisher"]

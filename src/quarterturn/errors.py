@@ -15,7 +15,8 @@ class InputError(ValueError):
 
 def require_choice(what: str, value: object, choices: Iterable[object]) -> None:
     options = list(choices)
-    if value not in options:
+    # True equals 1, but whoever writes it does not mean that.
+    if value not in options or (isinstance(value, bool) and bool not in map(type, options)):
         raise InputError(f"unknown {what} {value!r}; choose from {', '.join(map(str, options))}")
 
 

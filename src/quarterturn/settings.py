@@ -48,3 +48,7 @@ def listed(name: str, value: Any) -> list[Any]:
     if not values:
         raise InputError(f"{name} is empty; give at least one")
     return values
+
+
+def require_views(views: int) -> None:
+    require_integer("views", views, 1, 4096)

@@ -1,6 +1,6 @@
 """Making BatchNorm layers use the statistics of the pictures before them, as the published methods do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 def batch_norms(network: nn.Module) -> list[Any]:
     return [m for m in network.modules() if isinstance(m, _BatchNorm) and m.running_mean is not None]
+
+
+def running_statistics(layers: Iterable[Any]) -> list[Tensor]:
+    return [each for layer in layers for each in (layer.running_mean, layer.running_var)]
 
 
 def use_batch_statistics(network: nn.Module) -> None:

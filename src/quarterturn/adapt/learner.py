@@ -117,7 +117,8 @@ class Learner:
 
     def gradients(self, losses: Sequence[Loss]) -> list[Tensor]:
         """Of the sum of the losses, for each of `moving`. A loss is a function that gives a scalar."""
-        return self.backend.gradients(losses, self.moving, self.on_workers)[1]
+        side_by_side = self.on_workers or self.backend.fills_cores(len(losses))
+        return self.backend.gradients(losses, self.moving, side_by_side)[1]
 
     def descend(self, directions: Sequence[Tensor], rate: float) -> None:
         with torch.no_grad():

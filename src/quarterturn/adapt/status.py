@@ -10,7 +10,7 @@ class Status:
     """`activity` is "off", "per-image", "watching" (for a shift) or "adapting".
 
     `shift` is how far the recent pictures lie from the source domain, in standard deviations of a
-    source picture, if the method measures that. `events` are the latest of the guard's `alarms`.
+    source picture, once the method has measured that. `events` are the latest of the guard's `alarms`.
     `advice` says what would make the method work better.
     """
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quarterturn.adapt.batch_statistics import batch_norms
+from quarterturn.adapt.batch_statistics import batch_norms, running_statistics
 from quarterturn.adapt.corrections.spectrum import ENERGY_FLOOR, Spectrum, to_planes, transform
 from quarterturn.adapt.corrections.watch import MEMORY
 from quarterturn.adapt.learner import Learner
@@ -62,12 +62,11 @@ class Targets:
         return (by_group * mixture.view(-1, *[1] * (by_group.ndim - 1))).sum(0)
 
     def buffers(self) -> list[Tensor]:
-        layers = self.batch_norms.values()
-        return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
+        return running_statistics(self.batch_norms.values())
 
 
 def early_weights(network: Model) -> list[nn.Parameter]:
-    every = [*network.trunk.parameters(), *network.classifier.parameters()]
+    every = network.class_parameters()
     early = int(np.searchsorted(np.cumsum([p.numel() for p in every]), _MOST_WEIGHTS))
     return every[: max(early, 1)] + [p for layer in norm_layers(network).values() for p in layer.parameters()]
 

@@ -29,7 +29,8 @@ def diagnose_pictures(
     if has_statistics(model):
         repairer = Repairer(model.statistics)
         positions = np.array([repairer.look(image).position for image in images])
-        found["shift_size"] = Watch.of_sample(positions, repairer.group_positions).shift
+        if (size := Watch.of_sample(positions, repairer.group_positions).shift) is not None:
+            found["shift_size"] = size
     if model.rotation is not None:
         found["rotation_error"] = rotation_error(model, images, backend)
         if labels is not None:

@@ -46,6 +46,10 @@ class Backend:
         """On small pictures, whole pieces of work per core beat PyTorch's threads inside each operation."""
         return self.device.type == "cpu" and side <= SMALL_SIDE
 
+    def fills_cores(self, pieces: int) -> bool:
+        """On large pictures they do so only if there are enough pieces to keep every core busy."""
+        return self.device.type == "cpu" and 1 < core_count() <= pieces
+
     def map(self, function: Callable[[T], R], items: Iterable[T], side: int) -> list[R]:
         """Run work on pictures of that side wherever it is fastest."""
         return spread(function, items) if self.prefers_workers(side) else list(map(function, items))
@@ -90,10 +94,9 @@ class Backend:
             return loss()
 
     def gradients(
-        self, losses: Sequence[Loss], parameters: Sequence[Tensor], on_workers: bool
+        self, losses: Sequence[Loss], parameters: Sequence[Tensor], side_by_side: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The sum of the losses, and its gradient. Each gets its own core if `on_workers`, or if there are
-        enough to keep every core busy.
+        """The sum of the losses, and its gradient. `side_by_side` gives each loss its own core.
 
         They are added in their given order, so the result does not depend on which core ran which.
         """
@@ -103,11 +106,8 @@ class Backend:
                 value = self.evaluate(loss)
                 return value.detach(), torch.autograd.grad(value, parameters, allow_unused=True)
 
-        cores = core_count()
-        side_by_side = on_workers or (self.device.type == "cpu" and 1 < cores <= len(losses))
-        rounds = (
-            losses[at : at + _LOSSES_A_CORE * cores] for at in range(0, len(losses), _LOSSES_A_CORE * cores)
-        )
+        size = _LOSSES_A_CORE * core_count()
+        rounds = (losses[at : at + size] for at in range(0, len(losses), size))
         run = spread if side_by_side else map
         parts = chain.from_iterable(run(differentiate, each) for each in rounds)
         total, sums = next(parts)

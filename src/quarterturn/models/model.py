@@ -55,6 +55,10 @@ class Model(nn.Module):
         assert branch is not None
         return branch(self.trunk(inputs))
 
+    def class_parameters(self) -> list[nn.Parameter]:
+        """Those on the way to the class outputs, from the input on."""
+        return [*self.trunk.parameters(), *self.classifier.parameters()]
+
     def clone(self) -> "Model":
         with torch.inference_mode(False):
             return copy.deepcopy(self).cpu().eval()

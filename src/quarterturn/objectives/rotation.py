@@ -14,7 +14,7 @@ from quarterturn.models.model import TURNS, Model
 from quarterturn.objectives.device_views import view_maps
 from quarterturn.objectives.shards import cross_entropy_shards
 from quarterturn.objectives.views import Crops, draw_crops, draw_views, fixed_turns, turn_views
-from quarterturn.settings import require_integer
+from quarterturn.settings import require_views
 
 ROTATION_RULES = ("rand", "expand", *range(TURNS))
 # Fixed, not set by the core count, so that a result is the same however the work was shared out.
@@ -38,7 +38,7 @@ class Rotation:
         require_choice("rotation", self.rotation, ROTATION_RULES)
         require_choice("freeze_branch", self.freeze_branch, (True, False))
         if self.views is not None:
-            require_integer("views", self.views, 1, 4096)
+            require_views(self.views)
             if self.rotation == "expand" and self.views % TURNS:
                 raise InputError(f"rotation=expand needs views to be a multiple of 4, not {self.views}")
 

@@ -1,10 +1,12 @@
 """Blurs."""
 
+from functools import cache
+
 import numpy as np
 from scipy import ndimage
 
 from quarterturn.shifts import loops
-from quarterturn.shifts.filters import Generators, smooth, streak, sum_of_zooms, to_uint8
+from quarterturn.shifts.filters import Generators, smooth, streak, sum_of_zooms, to_uint8, with_margin
 
 
 def gaussian_blur(pixels: np.ndarray, rngs: Generators, sigma: float) -> np.ndarray:
@@ -12,16 +14,20 @@ def gaussian_blur(pixels: np.ndarray, rngs: Generators, sigma: float) -> np.ndar
 
 
 def defocus_blur(pixels: np.ndarray, rngs: Generators, radius: float, sigma: float) -> np.ndarray:
+    quadrant = _disk_quadrant(radius, sigma)
+    padded = with_margin(pixels, len(quadrant) - 1, "reflect")
+    return to_uint8(np.stack([loops.filter_by_quadrant(image, quadrant) for image in padded]))
+
+
+@cache
+def _disk_quadrant(radius: float, sigma: float) -> np.ndarray:
     half = max(8, int(radius))
     squares = np.arange(-half, half + 1) ** 2
     # float32 as in the benchmark: its rounding decides how flat areas are truncated.
     disk = (squares[:, None] + squares <= radius**2).astype(np.float32)
     kernel = ndimage.gaussian_filter(disk / disk.sum(), sigma, mode="mirror", radius=1 + (half > 8))
-    offsets, weights = np.argwhere(kernel) - half, kernel[kernel != 0].astype(np.float64)
-    margin = int(abs(offsets).max())
-    padded = np.pad(pixels, ((0, 0), (margin, margin), (margin, margin), (0, 0)), mode="reflect") / 255
-    offsets = np.ascontiguousarray(offsets)
-    return to_uint8(np.stack([loops.shifted_sum(image, offsets, weights, margin) for image in padded]))
+    end = np.argwhere(kernel).max() + 1
+    return kernel[half:end, half:end].astype(np.float64)
 
 
 def glass_blur(pixels: np.ndarray, rngs: Generators, sigma: float, reach: int, passes: int) -> np.ndarray:

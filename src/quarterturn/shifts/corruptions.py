@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from quarterturn.data.pixels import SMALL_SIDE, Images, each_image
+from quarterturn.data.prefetch import DECODERS
 from quarterturn.errors import InputError, look_up, require_choice
 from quarterturn.settings import require_integer, require_seed
 from quarterturn.shifts import blur, digital, noise, weather
@@ -115,6 +117,8 @@ def corrupt(
     numbers = range(len(pictures)) if indices is None else indices
     if len(numbers) != len(pictures):
         raise InputError(f"there are {len(pictures)} images but {len(numbers)} indices")
+    if min(numbers, default=0) < 0:
+        raise InputError(f"indices count from 0, so {min(numbers)} will not do")
     if not pictures:
         return np.empty((0, *(np.shape(images)[1:3] or (0, 0)), 3), np.uint8)
     height, width, _ = pictures[0].shape
@@ -124,10 +128,19 @@ def corrupt(
     key = [zlib.crc32(name.encode()), severity]
     out = np.empty((len(pictures), height, width, 3), np.uint8)
     batch = max(_BATCH_PIXELS // (height * width), 1)
-    for start in range(0, len(pictures), batch):
+
+    def fill(start: int) -> None:
         part = slice(start, start + batch)
         rngs = [np.random.default_rng([*key, number, seed]) for number in numbers[part]]
-        out[part] = corruption.apply(np.stack(pictures[part]), rngs, *arguments)
+        out[part] = corruption.apply(np.array(pictures[part], order="C"), rngs, *arguments)
+
+    starts = range(0, len(pictures), batch)
+    # Small pictures spend their time in Python, which threads cannot share.
+    if batch > 1 or len(starts) == 1:
+        list(map(fill, starts))
+    else:
+        with ThreadPoolExecutor(DECODERS) as pool:
+            list(pool.map(fill, starts))
     return out
 
 

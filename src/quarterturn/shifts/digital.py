@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 from quarterturn.shifts import loops
-from quarterturn.shifts.filters import Generators, to_uint8
+from quarterturn.shifts.filters import Generators, in_colour, to_uint8
 
 
 def _value_and_chroma(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,7 +19,7 @@ def _value_and_chroma(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def brightness(pixels: np.ndarray, rngs: Generators, added: float) -> np.ndarray:
     x = pixels / 255
-    value, _ = _value_and_chroma(x)
+    value = in_colour(_value_and_chroma(pixels)[0] / 255)
     # Hue and saturation stay if each channel keeps its share of the HSV value.
     shares = np.divide(x, value, out=np.ones_like(x), where=value > 0)
     return to_uint8(shares * np.minimum(value + added, 1))
@@ -37,24 +37,32 @@ def saturate(pixels: np.ndarray, rngs: Generators, factor: float, added: float) 
 def contrast(pixels: np.ndarray, rngs: Generators, factor: float) -> np.ndarray:
     height, width = pixels.shape[1:3]
     means = pixels.sum(axis=1, keepdims=True).sum(axis=2, keepdims=True) / (255 * height * width)
+    means = means.repeat(width, 2)  # whole rows vectorise
     return to_uint8((pixels / 255 - means) * factor + means)
 
 
 def pixelate(pixels: np.ndarray, rngs: Generators, share: float) -> np.ndarray:
     height, width = pixels.shape[1:3]
-    coarse, box = (max(int(width * share), 1), max(int(height * share), 1)), Image.Resampling.BOX
-    return np.stack(
-        [np.asarray(Image.fromarray(x).resize(coarse, box).resize((width, height), box)) for x in pixels]
-    )
+    across, down = max(int(width * share), 1), max(int(height * share), 1)
+    coarse = np.array([Image.fromarray(x).resize((across, down), Image.Resampling.BOX) for x in pixels])
+    return coarse.take(_enlarging(across, width), 2).take(_enlarging(down, height), 1)
+
+
+@lru_cache(maxsize=16)
+def _enlarging(old: int, new: int) -> np.ndarray:
+    """Which pixel Pillow's box filter repeats at each place."""
+    numbered = Image.fromarray(np.arange(old, dtype=np.int32)[None])
+    return np.array(numbered.resize((new, 1), Image.Resampling.BOX), np.intp)[0]
 
 
 def jpeg_compression(pixels: np.ndarray, rngs: Generators, quality: int) -> np.ndarray:
     def recode(image: np.ndarray) -> np.ndarray:
         coded = io.BytesIO()
         Image.fromarray(image).save(coded, "JPEG", quality=quality)
-        return np.asarray(Image.open(coded, formats=["JPEG"]))
+        # Not `Image.open`, which takes a sixth of the time to read a header that we know.
+        return np.asarray(Image.frombytes("RGB", image.shape[1::-1], coded.getvalue(), "jpeg", "RGB", ""))
 
-    return np.stack(list(map(recode, pixels)))
+    return np.array(list(map(recode, pixels)))
 
 
 def elastic_transform(

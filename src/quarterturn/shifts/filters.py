@@ -1,7 +1,8 @@
 """Image operations that several corruptions share."""
 
+from typing import Literal
+
 import numpy as np
-from scipy import ndimage
 
 from quarterturn.shifts import loops
 
@@ -11,7 +12,14 @@ Generators = list[np.random.Generator]
 
 def to_uint8(x: np.ndarray) -> np.ndarray:
     """From [0, 1]. The benchmark truncates, and rounding would shift its results."""
-    return (x.clip(0, 1) * 255).astype(np.uint8)
+    out = np.empty(x.shape, np.uint8)
+    loops.truncate(x.ravel(), out.ravel())
+    return out
+
+
+def in_colour(grey: np.ndarray) -> np.ndarray:
+    """One channel as three, because broadcasting over so few does not vectorise."""
+    return np.concatenate([grey] * 3, -1)
 
 
 def normal_fields(rngs: Generators, shape: tuple[int, ...], mean: float, deviation: float) -> np.ndarray:
@@ -19,7 +27,15 @@ def normal_fields(rngs: Generators, shape: tuple[int, ...], mean: float, deviati
 
 
 def smooth(batch: np.ndarray, sigma: float) -> np.ndarray:
-    return ndimage.gaussian_filter(batch, sigma, mode="nearest", axes=(1, 2))
+    """SciPy's Gaussian filter over (N, H, W, channels), with the edges repeated."""
+    reach = int(4 * sigma + 0.5)
+    weights = np.exp(-0.5 / sigma**2 * np.arange(-reach, reach + 1) ** 2)
+    half = (weights / weights.sum())[reach:]
+    return np.stack([loops.filter_each_axis(image, half) for image in with_margin(batch, reach, "edge")])
+
+
+def with_margin(batch: np.ndarray, width: int, mode: Literal["edge", "reflect"]) -> np.ndarray:
+    return np.pad(batch, ((0, 0), (width, width), (width, width), (0, 0)), mode)
 
 
 def zoom_positions(size: int, factor: float) -> np.ndarray:
@@ -48,6 +64,6 @@ def streak(pixels: np.ndarray, radius: int, sigma: float, degrees: list[float]) 
     angles = np.radians(degrees)
     directions = np.stack([np.sin(angles), np.cos(angles)], axis=1)
     offsets = np.ceil(steps[:, None] * directions[:, None] - 0.5).astype(np.int64)
-    padded = np.pad(pixels, ((0, 0), (reach, reach), (reach, reach), (0, 0)), mode="edge")
+    padded = with_margin(pixels, reach, "edge")
     blurred = [loops.shifted_sum(*pair, weights, reach) for pair in zip(padded, offsets, strict=True)]
     return np.stack(blurred).round().astype(np.uint8)

@@ -9,7 +9,15 @@ from scipy import ndimage
 
 from quarterturn.data.downloads import Download
 from quarterturn.shifts import loops
-from quarterturn.shifts.filters import Generators, normal_fields, smooth, streak, sum_of_zooms, to_uint8
+from quarterturn.shifts.filters import (
+    Generators,
+    in_colour,
+    normal_fields,
+    smooth,
+    streak,
+    sum_of_zooms,
+    to_uint8,
+)
 
 _FROST_URL = (
     "https://raw.githubusercontent.com/hendrycks/robustness/"
@@ -46,9 +54,9 @@ def snow(
     flakes = to_uint8(field * (field >= cut_off))
     falling = streak(flakes, radius, sigma, [rng.uniform(-135, -45) for rng in rngs]) / 255
     x = pixels / 255
-    grey = (x * _LUMA).sum(axis=3, keepdims=True)
-    whitened = blend * x + (1 - blend) * np.maximum(x, 1.5 * grey + 0.5)
-    return to_uint8(whitened + falling + falling[:, ::-1, ::-1])
+    grey = x[..., :1] * _LUMA[0] + x[..., 1:2] * _LUMA[1] + x[..., 2:] * _LUMA[2]
+    glare, once, again = map(in_colour, (1.5 * grey + 0.5, falling, falling[:, ::-1, ::-1]))
+    return to_uint8(blend * x + (1 - blend) * np.maximum(x, glare) + once + again)
 
 
 def frost(pixels: np.ndarray, rngs: Generators, kept: float, added: float, scale: float) -> np.ndarray:
@@ -84,7 +92,7 @@ def fog(pixels: np.ndarray, rngs: Generators, strength: float, decay: float) -> 
     clouds = _diamond_square(rngs, side, decay)[:, :height, :width, None]
     x = pixels / 255
     peak = x.max(axis=(1, 2, 3), keepdims=True)
-    return to_uint8((x + strength * clouds) * (peak / (peak + strength)))
+    return to_uint8((x + in_colour(strength * clouds)) * (peak / (peak + strength)))
 
 
 def _diamond_square(rngs: Generators, side: int, decay: float) -> np.ndarray:
@@ -114,12 +122,12 @@ def spatter(
     intensity: float,
     mud: bool,
 ) -> np.ndarray:
-    field = smooth(normal_fields(rngs, pixels.shape[1:3], mean, deviation), sigma)
+    field = smooth(normal_fields(rngs, (*pixels.shape[1:3], 1), mean, deviation), sigma)
     liquid = field * (field >= cut_off)
     x = pixels / 255
     if not mud:
-        return to_uint8(x + intensity * np.stack(list(map(_water_drops, liquid)))[..., None] * _WATER)
-    cover = smooth((liquid > 0).astype(np.float64), intensity)[..., None]
+        return to_uint8(x + intensity * np.stack(list(map(_water_drops, liquid[..., 0])))[..., None] * _WATER)
+    cover = smooth((liquid > 0).astype(np.float64), intensity)
     cover *= cover >= 0.8
     return to_uint8(x * (1 - cover) + _MUD * cover)
 

@@ -53,13 +53,14 @@ class Batches:
         blocks = blocks[team.share(len(blocks))]
         indices = [index for _, block in blocks for index in block]
         pictures = dict(zip(*self.data.read_all(indices, self.preprocessing.for_training), strict=True))
-        if len(self.data.skipped) >= len(self.data):
-            raise InputError(f"none of the images in {self.data.name} can be read")
         parts = [
             self._views(readable, np.random.default_rng([self.seed, 1, step, place]))
             for place, block in blocks
             if (readable := {index: pictures[index] for index in block if index in pictures})
         ]
+        for each in (self.data, self.unlabelled):
+            if each is not None and len(each.skipped) >= len(each):
+                raise InputError(f"none of the images in {each.name} can be read")
         batch = Batch(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
         return batch, len(pictures) / len(whole)
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -18,7 +19,7 @@ from quarterturn.data.prefetch import prefetch
 from quarterturn.errors import InputError
 from quarterturn.kernels.backend import Backend, Loss
 from quarterturn.kernels.workers import core_count, spread
-from quarterturn.models.model import Model
+from quarterturn.models.model import TURNS, Model
 from quarterturn.objectives.adversarial import logit_pairing
 from quarterturn.objectives.shards import cross_entropy_shards
 from quarterturn.progress import progress_bar
@@ -33,7 +34,8 @@ from quarterturn.train.team import Team, TeamGradients
 Stage = Literal["scratch", "finetune", "branch"]
 
 _CHECKPOINT_SECONDS = 20
-_SMALLEST_SHARD = 16
+# The largest is what still fits in the caches.
+_SMALLEST_SHARD, _LARGEST_SHARD = 16, 96
 
 
 class JointTraining:
@@ -68,11 +70,7 @@ class JointTraining:
         )
         alone = self.team.size == 1
         self.on_workers = alone and self.separable and backend.prefers_workers(model.preprocessing.size)
-        self._gradients: Callable[[list[Loss]], tuple[Tensor, list[Tensor]]] = (
-            partial(backend.gradients, parameters=self.parameters, on_workers=self.on_workers)
-            if alone
-            else TeamGradients(self.parameters, backend)
-        )
+        self._gradients = self._own_gradients if alone else TeamGradients(self.parameters, backend)
 
     def describe(self) -> dict[str, object]:
         return {
@@ -123,18 +121,32 @@ class JointTraining:
             optimizer.step()
         return loss.item()
 
+    def _own_gradients(self, losses: list[Loss]) -> tuple[Tensor, list[Tensor]]:
+        side_by_side = self.on_workers or (self.separable and self.backend.fills_cores(len(losses)))
+        return self.backend.gradients(losses, self.parameters, side_by_side)
+
     def _losses(self, step: int) -> list[Loss]:
         batch, share = self.batches.draw(step, self.team)
         if batch is None:
             return []
         losses = []
-        if len(batch.labels):
+        # Under "expand" the class task's views are also the rotation task's upright ones.
+        shared = (
+            self.separable
+            and self.recipe.rotation == "expand"
+            and len(batch.turns) == TURNS * len(batch.labels)
+        )
+        if shared:
+            turned = batch.turns != 0
+            rest = self._shards(batch.turned[turned], batch.turns[turned], turns=True)
+            losses += _scaled(rest, 1 - 1 / TURNS) + self._both_tasks(batch)
+        elif len(batch.labels):
             losses += self._shards(batch.upright, batch.labels, turns=False)
         if len(batch.starts):
             losses += self._pairing(batch)
-        if len(batch.turns):
+        if len(batch.turns) and not shared:
             losses += self._shards(batch.turned, batch.turns, turns=True)
-        return [partial(lambda loss: share * loss(), loss) for loss in losses]
+        return _scaled(losses, share)
 
     def _shards(self, views: np.ndarray, targets: np.ndarray, turns: bool) -> list[Loss]:
         def logits_of(part: np.ndarray) -> Tensor:
@@ -142,18 +154,48 @@ class JointTraining:
 
         return cross_entropy_shards(logits_of, views, targets, self._shard_count(len(views)))
 
+    def _both_tasks(self, batch: Batch) -> list[Loss]:
+        """The class loss and the upright views' part of the rotation loss, from one pass of the trunk."""
+
+        def mean_loss(inputs: Tensor, wanted: Tensor, rows: np.ndarray) -> Tensor:
+            network = self.network
+            assert network.rotation is not None
+            features = network.trunk(inputs)
+            # A branch may start by changing its input in place.
+            classes, turns = network.classifier(features.clone()), network.rotation(features)
+            return (
+                F.cross_entropy(classes.float(), wanted) + F.cross_entropy(turns.float(), 0 * wanted) / TURNS
+            )
+
+        return self._upright_shards(batch, mean_loss)
+
     def _pairing(self, batch: Batch) -> list[Loss]:
+        def mean_loss(inputs: Tensor, wanted: Tensor, rows: np.ndarray) -> Tensor:
+            start = torch.from_numpy(batch.starts[rows]).to(inputs.device).permute(0, 3, 1, 2)
+            return self.recipe.pairing * logit_pairing(self.network, inputs, wanted, start)
+
+        return self._upright_shards(batch, mean_loss)
+
+    def _upright_shards(
+        self, batch: Batch, mean_loss: Callable[[Tensor, Tensor, np.ndarray], Tensor]
+    ) -> list[Loss]:
         device, count = self.backend.device, len(batch.labels)
 
         def share(rows: np.ndarray) -> Tensor:
             inputs = self.network.preprocessing.normalise(batch.upright[rows], device)
-            wanted, start = (torch.from_numpy(each[rows]).to(device) for each in (batch.labels, batch.starts))
-            paired = logit_pairing(self.network, inputs, wanted, start.permute(0, 3, 1, 2))
-            return self.recipe.pairing * len(rows) / count * paired
+            return (
+                len(rows) / count * mean_loss(inputs, torch.from_numpy(batch.labels[rows]).to(device), rows)
+            )
 
         return [partial(share, rows) for rows in np.array_split(range(count), self._shard_count(count))]
 
     def _shard_count(self, views: int) -> int:
         """Small pictures are shared between the cores; large ones are cut up to bound memory."""
         shards = math.ceil(views / _SMALLEST_SHARD) if self.separable else 1
-        return min(shards, core_count()) if self.on_workers else shards
+        return (
+            min(shards, max(core_count(), math.ceil(views / _LARGEST_SHARD))) if self.on_workers else shards
+        )
+
+
+def _scaled(losses: list[Loss], factor: float) -> list[Loss]:
+    return [partial(lambda loss: factor * loss(), loss) for loss in losses]

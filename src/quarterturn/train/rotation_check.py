@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from quarterturn.kernels.backend import Backend
-from quarterturn.models.model import Model
+from quarterturn.models.model import TURNS, Model
 from quarterturn.objectives.views import turn_views
 
 # Guessing is wrong 75% of the time.
@@ -33,7 +33,7 @@ def check_rotation(
         verdict = "unlearnable"
         explanation = (
             f"rotation is unlearnable here ({measured}): the pictures have no upright, as with top-down "
-            "views, or are too few; ttt and ttt-online will not help"
+            "views, or they or the steps are too few; ttt and ttt-online will not help"
         )
     else:
         verdict, explanation = "learnt", f"rotation was learnt: {measured}"
@@ -49,7 +49,7 @@ def rotation_error(model: Model, images: Sequence[np.ndarray], backend: Backend)
             views, turns = turn_views(np.stack(images[start : start + _BATCH]), "expand")
             logits = network(model.preprocessing.normalise(views, backend.device), turns=True)
             wrong += int((logits.argmax(1).cpu() != torch.from_numpy(turns)).sum())
-    return 100 * wrong / (4 * len(images))
+    return 100 * wrong / (TURNS * len(images))
 
 
 def _giveaway(images: np.ndarray) -> str | None:

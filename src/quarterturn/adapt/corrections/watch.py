@@ -90,8 +90,9 @@ class Watch:
         return was_shifted and not self.shifted
 
     @property
-    def shift(self) -> float:
-        return max(self.distance - self.spread / self.count, 0) ** 0.5 if self.count > _FEWEST else 0.0
+    def shift(self) -> float | None:
+        """None until there are enough pictures to tell."""
+        return max(self.distance - self.spread / self.count, 0) ** 0.5 if self.count > _FEWEST else None
 
     def _changes(self, position: np.ndarray, groups: np.ndarray) -> bool:
         if not self.count:

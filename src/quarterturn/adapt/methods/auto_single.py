@@ -9,11 +9,11 @@ from quarterturn.adapt.corrections.repair import Repairer
 from quarterturn.adapt.corrections.second_look import with_second_look
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Method, Pictures
-from quarterturn.adapt.methods.ttt import PAPER_LR
+from quarterturn.adapt.methods.ttt import usual_rate
 from quarterturn.errors import require_choice
 from quarterturn.models.model import TURNS, Model
 from quarterturn.objectives.rotation import Rotation
-from quarterturn.settings import require_integer
+from quarterturn.settings import require_views
 
 # Above this rotation error, in percent, a branch's gradient is not worth its cost.
 _USEFUL_ERROR = 30
@@ -32,7 +32,7 @@ class Corrective(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_integer("views", self.views, 1, 4096)
+        require_views(self.views)
         for name, value in self.settings().items():
             if name not in ("lr", "views"):
                 require_choice(name, value, (True, False))
@@ -83,7 +83,7 @@ class AutoSingle(Corrective):
                 return first
             task = Rotation(self.views, "rand" if self.views % TURNS else "expand")
             losses = task.losses(model, *task.draw(model, image, rng), learner.backend.device)
-            learner.descend(learner.gradients(losses), _SINGLE_LR * (model.lr or PAPER_LR))
+            learner.descend(learner.gradients(losses), _SINGLE_LR * usual_rate(model))
         return self.classify(learner, [image], [True])
 
 

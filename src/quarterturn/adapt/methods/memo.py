@@ -12,7 +12,7 @@ from quarterturn.adapt.method import Method, Pictures
 from quarterturn.models.model import Model
 from quarterturn.objectives.augmix import augmix_views
 from quarterturn.objectives.entropy import marginal_entropy
-from quarterturn.settings import require_integer, require_optional_rates
+from quarterturn.settings import require_optional_rates, require_views
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class MEMO(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.views is not None:
-            require_integer("views", self.views, 1, 4096)
+            require_views(self.views)
         require_optional_rates(self, "lr")
 
     def for_model(self, model: Model) -> Self:
@@ -40,7 +40,7 @@ class MEMO(Method):
         blend_statistics(network, lambda _: 16 / 17)
 
     def parameters(self, network: Model) -> list[nn.Parameter]:
-        return [*network.trunk.parameters(), *network.classifier.parameters()]
+        return network.class_parameters()
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         assert self.views is not None and self.lr is not None

@@ -20,6 +20,10 @@ from quarterturn.settings import require_integer, require_known, require_optiona
 PAPER_LR = 1e-3
 
 
+def usual_rate(model: Model) -> float:
+    return PAPER_LR if model.lr is None else model.lr
+
+
 class Task(Protocol):
     """A label-free loss on one picture: a frozen dataclass, whose fields are its settings."""
 
@@ -78,7 +82,7 @@ class TTT(Method):
         if not self.adapts:
             return self
         self.task.check(model)
-        return replace(self, lr=next(rate for rate in (self.lr, model.lr, PAPER_LR) if rate is not None))
+        return replace(self, lr=usual_rate(model) if self.lr is None else self.lr)
 
     def parameters(self, network: Model) -> Sequence[Tensor]:
         return self.task.parameters(network) if self.adapts else []

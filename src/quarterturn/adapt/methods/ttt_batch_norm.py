@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from quarterturn.adapt.batch_statistics import batch_norms
+from quarterturn.adapt.batch_statistics import batch_norms, running_statistics
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Pictures
 from quarterturn.adapt.methods.ttt import TTT
@@ -31,8 +31,7 @@ class GatedBatchNormTTT(TTT):
         require_choice("on_device", self.on_device, (False,))
 
     def parameters(self, network: Model) -> list[Tensor]:
-        statistics = [each for m in batch_norms(network) for each in (m.running_mean, m.running_var)]
-        return [*super().parameters(network), *statistics]
+        return [*super().parameters(network), *running_statistics(batch_norms(network))]
 
     def gradients(self, learner: Learner, views: np.ndarray, targets: np.ndarray) -> list[Tensor]:
         network, layers = learner.network, batch_norms(learner.network)

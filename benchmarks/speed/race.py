@@ -1,0 +1,87 @@
+"""Timing contenders in turn, and the least time that their arithmetic allows."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+@dataclass
+class Entry:
+    """`run` handles `count` images. `reset` comes before it, off the clock.
+
+    `peers` name the entries that it is held against. One that is `self_timed` returns its own seconds.
+    """
+
+    run: Callable[[], object]
+    count: int
+    peers: tuple[str, ...] = ()
+    reset: Callable[[], object] = lambda: None
+    self_timed: bool = False
+
+    def milliseconds(self):
+        self.reset()
+        time.sleep(0.05)  # lets the previous contender's threads go to sleep
+        start = time.perf_counter()
+        result = self.run()
+        return 1000 * (result if self.self_timed else time.perf_counter() - start) / self.count
+
+
+def race(title, entries, rounds, floors=True):
+    """Print each entry's median milliseconds an image, and return every round's. The first run warms up."""
+    least = {}
+    for name, entry in entries.items():
+        with counting_operations() as operations:
+            if not entry.self_timed:
+                entry.milliseconds()
+        least[name] = floors and 1000 * sum(n / peak(kind) for kind, n in operations.items()) / entry.count
+    times = [{name: entry.milliseconds() for name, entry in entries.items()} for _ in range(rounds)]
+    print(f"\n{title}")
+    for name, entry in entries.items():
+        line = f"  {name:<28}{entry.count:>6} images{statistics.median(t[name] for t in times):10.2f} ms"
+        line += f"  floor {least[name]:8.2f}" if least[name] else " " * 16
+        for peer in filter(entries.__contains__, entry.peers):
+            line += f"  {ratio(t[peer] / t[name] for t in times)} {peer}"
+        print(line.rstrip(), flush=True)
+    return times
+
+
+def ratio(rounds):
+    ordered = sorted(rounds)
+    return f"{statistics.median(ordered):.2f}x ({ordered[0]:.2f} to {ordered[-1]:.2f})"
+
+
+@contextmanager
+def counting_operations():
+    """Those of every convolution and linear layer on any thread, by type, with one backward pass if due."""
+    operations = Counter()
+
+    def count(layer, inputs, output):
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            passes = 1 + output.requires_grad * (inputs[0].requires_grad + layer.weight.requires_grad)
+            operations[output.dtype] += 2 * passes * output.numel() * layer.weight[0].numel()
+
+    with nn.modules.module.register_module_forward_hook(count):
+        yield operations
+
+
+@cache
+def peak(dtype):
+    """Operations a second on all the cores, at the best of a convolution that suits them."""
+    x, weight = (
+        torch.ones(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        for shape in ((32 * torch.get_num_threads(), 128, 16, 16), (128, 128, 3, 3))
+    )
+    seconds = []
+    for _ in range(40):
+        start = time.perf_counter()
+        output = F.conv2d(x, weight)
+        seconds.append(time.perf_counter() - start)
+    return 2 * output.numel() * weight[0].numel() / min(seconds)
