@@ -13,9 +13,6 @@ from quarterturn.kernels.backend import Backend, Loss
 from quarterturn.kernels.workers import core_count, spread
 from quarterturn.models.model import Model
 
-# Pixels in one forward pass: few enough for activations to stay in cache.
-_PASS_PIXELS = {"small": 32 * 32 * 32, "large": 4 * 224 * 224}
-
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -47,8 +44,7 @@ class Learner:
         small = backend.prefers_workers(model.preprocessing.size)
         # A batch that shares its statistics is one piece, which only PyTorch's own threads can share out.
         self.on_workers = small and not (method.batched and batch_norms(self.network))
-        pixels = _PASS_PIXELS["small" if small else "large"] if backend.device.type == "cpu" else 1 << 22
-        self.pass_size = max(pixels // model.preprocessing.size**2, 1)
+        self.pass_size = backend.pass_size(model.preprocessing.size)
         self.prepared = method.prepare(self.network)
         chosen = dict.fromkeys(method.parameters(self.network))
         self.tensors = sorted(chosen, key=lambda tensor: not isinstance(tensor, nn.Parameter))

@@ -50,6 +50,11 @@ class Backend:
         """On large pictures they do so only if there are enough pieces to keep every core busy."""
         return self.device.type == "cpu" and 1 < core_count() <= pieces
 
+    def pass_size(self, side: int) -> int:
+        """Pictures in one forward pass. On a CPU, few enough for the activations to stay in cache."""
+        on_cpu = 32 * 32**2 if side <= SMALL_SIDE else 4 * 224**2
+        return max((on_cpu if self.device.type == "cpu" else 1 << 22) // side**2, 1)
+
     def map(self, function: Callable[[T], R], items: Iterable[T], side: int) -> list[R]:
         """Run work on pictures of that side wherever it is fastest."""
         return spread(function, items) if self.prefers_workers(side) else list(map(function, items))

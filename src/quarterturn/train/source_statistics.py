@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from quarterturn.objectives.alignment import deviation, norm_layers, watching
 from quarterturn.shifts.corruptions import corrupt
 from quarterturn.train.cost import Cost
 
-_BATCH = 16
 # More classes than this are clustered into groups, each with this many pictures or so.
 _MOST_GROUPS, _PICTURES_A_GROUP = 16, 50
 # The whole domain counts as this many pictures of each group.
@@ -54,9 +53,8 @@ def smoothing_helps(
     network, speckled = backend.prepare(model), corrupt(images, "speckle_noise")
 
     def answers(pictures: Sequence[np.ndarray]) -> Tensor:
-        parts = (np.stack(pictures[at : at + _BATCH]) for at in range(0, len(pictures), _BATCH))
         with backend.estimating():
-            logits = [network(model.preprocessing.normalise(part, backend.device)) for part in parts]
+            logits = list(map(network, _passes(model, pictures, backend)))
         return torch.cat(logits).float().softmax(1)
 
     def kept(smooth: Tensor) -> float:
@@ -103,8 +101,7 @@ def _run_network(
         latest[name] = torch.stack([x.mean(1), x.square().mean(1)], 1).cpu()
 
     with backend.predicting():
-        for start in range(0, len(images), _BATCH):
-            inputs = model.preprocessing.normalise(np.stack(images[start : start + _BATCH]), backend.device)
+        for inputs in _passes(model, images, backend):
             with watching(layers, note):
                 logits.append(network(inputs).cpu())
             mirrored.append(network(inputs.flip(3)).cpu())
@@ -112,6 +109,12 @@ def _run_network(
                 # Windowed attention folds each picture into several rows.
                 moments[name].append(each.view(len(inputs), -1, *each.shape[1:]).mean(1))
     return torch.cat(logits), torch.cat(mirrored), {name: torch.cat(each) for name, each in moments.items()}
+
+
+def _passes(model: Model, images: Sequence[np.ndarray], backend: Backend) -> Iterator[Tensor]:
+    size = backend.pass_size(model.preprocessing.size)
+    for start in range(0, len(images), size):
+        yield model.preprocessing.normalise(np.stack(images[start : start + size]), backend.device)
 
 
 def _picture_axes(network: Model, image: np.ndarray, backend: Backend) -> dict[str, int]:
