@@ -7,17 +7,17 @@ python benchmarks/serving.py kills [TIMES]    kill -9 at random moments
 import io
 import itertools
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import httpx
 import numpy as np
 import torch
 from PIL import Image
+from speed.shells import post, server
 
 import quarterturn as qt
 from quarterturn.data.catalog import open_data
@@ -26,23 +26,11 @@ MODEL, REQUEST = "cifar10-resnet26", 16
 SHIFTS = ("clean", "gaussian_noise", "shot_noise", "defocus_blur", "snow", "fog", "contrast", "pixelate")
 
 
-@contextmanager
-def server(folder, *options):
-    command = [sys.executable, "-m", "quarterturn", "serve", MODEL, "--port", "0", "--state-dir", folder]
-    with subprocess.Popen([*command, *options], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stderr.readline().split()[-1]
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-                yield process, client
-        finally:
-            process.terminate()
-
-
 def batches(shift):
     """Each request's pixels, and its files. A stream plays them round and round."""
     images = np.asarray(open_data("cifar10", "test").images[: 125 * REQUEST])
     parts = np.split(images if shift == "clean" else qt.corrupt(images, shift), 125)
-    return [(part, [("images", ("frame.png", png(image))) for image in part]) for part in parts]
+    return [(part, list(map(png, part))) for part in parts]
 
 
 def png(image):
@@ -51,15 +39,11 @@ def png(image):
     return file.getvalue()
 
 
-def predict(client, name, files):
-    return client.post(f"/v1/streams/{name}/predict", files=files).raise_for_status().json()
-
-
 def load(seconds=300):
     streams, latencies, memory = {shift: batches(shift) for shift in SHIFTS}, [], []
     with (
         tempfile.TemporaryDirectory() as folder,
-        server(folder) as (_, client),
+        server(MODEL, "--state-dir", folder) as (_, client),
         ThreadPoolExecutor(8) as pool,
     ):
         began = time.perf_counter()
@@ -69,7 +53,7 @@ def load(seconds=300):
             for _, files in itertools.cycle(streams[name]):
                 if (sent := time.perf_counter()) > began + seconds:
                     return rows
-                rows += predict(client, name, files)["predictions"]
+                rows += post(client, name, files)["predictions"]
                 latencies.append(time.perf_counter() - sent)
 
         playing = pool.map(play, streams)
@@ -107,12 +91,12 @@ def kills(times=20):
     def play(client, seen, answered):
         with suppress(httpx.TransportError):
             while True:
-                seen = predict(client, "a", stream[seen // REQUEST % len(stream)][1])["status"]["seen"]
+                seen = post(client, "a", stream[seen // REQUEST % len(stream)][1])["status"]["seen"]
                 answered[seen] = time.monotonic()
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         for round_ in range(times + 1):
-            with server(folder, "--save-seconds", "1") as (process, client):
+            with server(MODEL, "--state-dir", folder, "--save-seconds", "1") as (process, client):
                 seen = client.get("/v1/streams/a").raise_for_status().json()["seen"] if round_ else 0
                 losses.append(max((age for count, age in ages.items() if count > seen), default=0))
                 playing = pool.submit(play, client, seen, answered := {})

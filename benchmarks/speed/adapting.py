@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import peers
 import torch
-from race import Entry, race, ratio
-from shells import QUARTERTURN, output_of, post, process, server
+from race import Entry, process, race, ratio
+from shells import QUARTERTURN, output_of, post, server
 from subjects import write_files
 
 import quarterturn as qt

@@ -9,8 +9,8 @@ from shutil import rmtree
 
 import numpy as np
 import peers
-from race import Entry, race
-from shells import QUARTERTURN, output_of, process, seconds_and_megabytes
+from race import Entry, process, race
+from shells import QUARTERTURN, output_of, seconds_and_megabytes
 from subjects import write_files
 
 import quarterturn as qt

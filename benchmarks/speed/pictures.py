@@ -9,8 +9,8 @@ from shutil import rmtree
 import numpy as np
 from peers import TIMM_LOOP
 from PIL import Image
-from race import Entry, race, ratio
-from shells import QUARTERTURN, process, rows_of, server
+from race import Entry, process, race, ratio
+from shells import QUARTERTURN, rows_of, server
 from subjects import write_files
 
 import quarterturn as qt

@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
+from shells import output_of
 from torch import nn
 
 
@@ -32,6 +33,17 @@ class Entry:
         start = time.perf_counter()
         result = self.run()
         return 1000 * (result if self.self_timed else time.perf_counter() - start) / self.count
+
+
+def process(command, count, *peers, **options):
+    """A whole process, start-up included."""
+
+    def run():
+        start = time.perf_counter()
+        output_of(*command)
+        return time.perf_counter() - start
+
+    return Entry(run, count, peers, self_timed=True, **options)
 
 
 def race(title, entries, rounds, floors=True):

@@ -7,7 +7,6 @@ import time
 from contextlib import contextmanager
 
 import httpx
-from race import Entry
 
 QUARTERTURN = (sys.executable, "-m", "quarterturn")
 # A child starts with its parent's peak memory, so a small process stands between.
@@ -24,17 +23,6 @@ def output_of(*command):
 
 def rows_of(*command):
     return {row["source"]: row for row in map(json.loads, output_of(*command).splitlines())}
-
-
-def process(command, count, *peers, **options):
-    """A whole process, start-up included."""
-
-    def run():
-        start = time.perf_counter()
-        output_of(*command)
-        return time.perf_counter() - start
-
-    return Entry(run, count, peers, self_timed=True, **options)
 
 
 def seconds_and_megabytes(*command):

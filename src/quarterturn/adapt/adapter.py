@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quarterturn.adapt.guard import Guard
-from quarterturn.adapt.learner import Learner
+from quarterturn.adapt.learner import Learner, State
 from quarterturn.adapt.method import Method, Pictures
 from quarterturn.adapt.methods import DEFAULT_METHOD, METHODS, find_method
 from quarterturn.adapt.state_file import read_state, unpack, write_state
@@ -86,8 +86,7 @@ class Adapter:
     def answer(self, images: Images) -> tuple[Tensor, list[bool]]:
         """The same, and which of them are known to be the source model's own."""
         with self._turn, torch.inference_mode(False):
-            # Copied on a worker: PyTorch's own threads would go on spinning and slow the first step.
-            before = self._run(Learner.state, [self._learner])[0] if self.method.stateful else None
+            before = self._state() if self.method.stateful else None
             seen, discarded, guard = self.seen, self.discarded, self._guard
             try:
                 answers, own = [], []
@@ -170,6 +169,11 @@ class Adapter:
     def _new_learner(self) -> Learner:
         with torch.inference_mode(False):
             return Learner(self._source, self.method, self.backend, self.seed)
+
+    def _state(self) -> State:
+        # A copy is made on a worker: PyTorch's own threads would go on spinning and slow the first step.
+        learner = self._learner
+        return self._run(Learner.state, [learner])[0] if learner.has_changed else learner.state()
 
     def _chunks(self, images: Images) -> Iterator[list[np.ndarray]]:
         # Copied, because the caller may fill the same array with the next frame.

@@ -68,10 +68,15 @@ class Learner:
         names = {tensor: name for name, tensor in named}
         return {names[tensor]: tensor for tensor in self.tensors}
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether the weights have, since the last `state` or `restore`."""
+        return self._kept_at != self._changes()
+
     def state(self) -> State:
-        """The weights are copied only if they have changed since the last time."""
-        if self._kept_at != (changes := self._changes()):
-            self._kept, self._kept_at = self.weights.clone(), changes
+        """The weights are copied only if they have changed."""
+        if self.has_changed:
+            self._kept, self._kept_at = self.weights.clone(), self._changes()
         return State(self._kept, dict(self.memory))
 
     def restore(self, state: State) -> None:
@@ -82,7 +87,7 @@ class Learner:
         self.memory = dict(state.memory)
 
     def has_weights_of(self, state: State) -> bool:
-        return state.weights is self._kept and self._kept_at == self._changes()
+        return state.weights is self._kept and not self.has_changed
 
     def original(self, tensor: Tensor) -> Tensor:
         """The source model's value of one of the moved tensors."""

@@ -23,6 +23,8 @@ Loss = Callable[[], Tensor]
 PRECISIONS = ("auto", "bfloat16", "float32")
 # Differentiated before any is added up. Each has a gradient as large as the weights.
 _LOSSES_A_CORE = 4
+# Just under the largest block that glibc adjusts to.
+_LARGE_BLOCK = 31 << 20
 
 
 class FusedNorm(nn.Module):
@@ -71,6 +73,8 @@ class Backend:
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         if kernels and self.device.type == "cpu":
+            # Having once freed a large block, glibc keeps freed activations, which saves page faults.
+            torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
             _fuse_norms(twin)
             use_fast_layers(twin, self.precision == "bfloat16")
         return twin

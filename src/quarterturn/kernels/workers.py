@@ -16,9 +16,6 @@ import torch
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Just under the most that glibc will learn from.
-_LARGE_BLOCK = 31 << 20
-
 _this_thread = threading.local()
 _starting = threading.Lock()
 
@@ -40,8 +37,6 @@ def _pool(cores: int, process: int) -> tuple[ThreadPoolExecutor, set[int]]:
         _this_thread.cores = cores
         everyone.wait()
 
-    # Having once freed a large block, glibc keeps freed activations, and they cost no page faults.
-    torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
     pool = ThreadPoolExecutor(cores, "quarterturn")
     list(pool.map(enlist, range(cores)))
     # Each worker keeps its own limit, but setting it also changed the default for new threads.

@@ -10,7 +10,6 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import stats
 
 from quarterturn.report.paper import paper_error
 from quarterturn.report.table import Results
@@ -138,6 +137,8 @@ def alignment_scatter(run: Run) -> Figure | None:
 
 def linear_fit(x: np.ndarray, y: np.ndarray, along: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """The least-squares line at `along`, half the width of its 99% confidence band there, and r."""
+    from scipy import stats  # slow to import, and most reports have no scatter
+
     fit = stats.linregress(x, y)
     noise = np.square(y - fit.intercept - fit.slope * x).sum() / (len(x) - 2)
     variance = noise * (1 / len(x) + (along - x.mean()) ** 2 / np.square(x - x.mean()).sum())
