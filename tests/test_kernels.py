@@ -1,5 +1,6 @@
 """Each fast path against the plain one."""
 
+import copy
 import threading
 import time
 import weakref
@@ -17,9 +18,15 @@ import quarterturn as qt
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.methods import METHODS
 from quarterturn.kernels.backend import Backend
-from quarterturn.kernels.group_norm import FastGroupNorm
+from quarterturn.kernels.group_norm import FastGroupNorm, speed_up
 from quarterturn.kernels.workers import spread
 from quarterturn.objectives.views import draw_views
+
+
+def fast_copy(norm, relu=True):
+    twin = copy.copy(norm)
+    speed_up(twin, relu)
+    return twin
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.bfloat16, 3e-2)])
@@ -38,7 +45,7 @@ def test_fused_norm_matches_pytorch(dtype, tolerance, images, groups, members, h
     nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
     x = (2 * torch.randn(images, groups * members, height, width) + 1).to(dtype).requires_grad_()
     upstream = torch.randn_like(x)
-    fused, plain = FastGroupNorm(norm, relu)(x), (F.relu if relu else torch.clone)(norm(x.float()))
+    fused, plain = fast_copy(norm, relu)(x), (F.relu if relu else torch.clone)(norm(x.float()))
     assert_close(fused.float(), plain, atol=tolerance, rtol=tolerance)
     inputs = [x, norm.weight, norm.bias]
     gradients = (
@@ -52,9 +59,9 @@ def test_fused_norm_is_accurate_on_a_nearly_flat_picture_and_keeps_nan():
     torch.manual_seed(0)
     norm, x = nn.GroupNorm(2, 4), 100 + 0.05 * torch.randn(2, 4, 32, 32)
     exact = F.relu(F.group_norm(x.double(), 2)).float()
-    assert_close(FastGroupNorm(norm, True)(x), exact, atol=1e-3, rtol=0)
+    assert_close(fast_copy(norm)(x), exact, atol=1e-3, rtol=0)
     x[0, 0, 0, 0] = torch.nan
-    assert FastGroupNorm(norm, True)(x)[0, :2].isnan().all()
+    assert fast_copy(norm)(x)[0, :2].isnan().all()
 
 
 def test_a_norm_with_no_known_relu_after_it_is_replaced_alone():
@@ -67,9 +74,19 @@ def test_a_norm_with_no_known_relu_after_it_is_replaced_alone():
         assert_close(fast(x), plain(x))
 
 
+def test_preparing_keeps_a_norms_hooks_attributes_and_layout():
+    torch.manual_seed(0)
+    hooked, shared = nn.GroupNorm(2, 4), nn.GroupNorm(1, 4)
+    hooked.register_forward_hook(
+        lambda layer, _, output: output.view(2, -1).view_as(output) + 1 / layer.num_groups
+    )
+    plain, x = nn.Sequential(hooked, nn.ReLU(), shared, nn.ReLU(), shared), torch.randn(2, 4, 5, 5)
+    assert_close(Backend.choose().prepare(plain)(x), plain(x))
+
+
 def test_prepare_fuses_every_norm_and_keeps_the_names(model):
     fast = Backend.choose().prepare(model)
-    assert not any(isinstance(layer, nn.GroupNorm) for layer in fast.modules())
+    assert not any(type(layer) in (nn.GroupNorm, nn.ReLU) for layer in fast.modules())
     assert list(fast.state_dict()) == list(model.state_dict())
 
 

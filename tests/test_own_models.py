@@ -144,3 +144,26 @@ def test_a_group_norm_over_plain_features_works(unseen):
     model = qt.load(network, preprocessing=qt.Preprocessing())
     expected = model(model.preprocessing.normalise(unseen.images[:40])).softmax(1)
     assert_close(qt.Adapter(model, "none")(unseen.images[:40]), expected)
+
+
+class Flattening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3, 2)
+        self.linear = nn.Linear(8 * 7 * 7, 10)
+
+    def forward(self, x):
+        x = self.second(self.norm(self.first(x)).relu())
+        return self.linear(x.view(x.size(0), -1))
+
+
+@pytest.mark.filterwarnings("ignore:rotation is")
+def test_a_network_that_flattens_with_view_works(letters):
+    torch.manual_seed(0)
+    network, images = Flattening().eval(), letters.images[:24]
+    ready = qt.attach(network, images, steps=2, preprocessing=qt.Preprocessing())
+    expected = network(ready.preprocessing.normalise(images).contiguous()).softmax(1).detach()
+    for method in ("none", "tent"):
+        torch.testing.assert_close(qt.Adapter(ready, method)(images), expected, atol=1e-5, rtol=0)
+    for method in ("auto", "ttt-online", "memo"):
+        torch.testing.assert_close(qt.Adapter(ready, method)(images[:3]).sum(1), torch.ones(3))

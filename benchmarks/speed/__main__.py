@@ -21,6 +21,7 @@ from race import peak
 from subjects import NAMES, Subject
 
 from quarterturn.adapt.methods import METHODS
+from quarterturn.kernels.backend import Backend
 
 PARTS = (paper, gpu, methods, latency, training, corruptions, decode, commands, startup, growth)
 
@@ -47,6 +48,7 @@ def main():
     warnings.simplefilter("ignore")
     peaks = ", ".join(f"{peak(kind) / 1e9:.0f} in {kind}" for kind in (torch.float32, torch.bfloat16))
     print(f"torch {torch.__version__} on {torch.get_num_threads()} cores. Peak GFLOP/s: {peaks}")
+    print(f"Our steps are in {Backend.choose().precision}, the default here; the peers are all float32")
     for name in run.parts:
         parts[name](run)
 

@@ -57,10 +57,11 @@ def _entries(run, subject, name, stack):
     (like, kind), images = peers.PEERS[name], images_for(name)
     adapter, few = qt.Adapter(subject.model, name, **settings_of(name)), _SINGLE_COUNTS[not subject.small]
     plain = kind(subject.model, qt.Adapter(subject.model, like, **settings_of(like)).method)
-    bulk_peer = single_peer = f"plain {like}"
+    label = f"plain {like}" + " (other work)" * (like != name)
+    bulk_peer = single_peer = label
     entries = {bulk_peer: in_bulk(plain, images_for(like))}
     if like not in _COUNTS:  # the others take one image at a time anyway
-        single_peer = f"plain {like}, singly"
+        single_peer = f"{label}, singly"
         entries[single_peer] = singly(plain, images[:few])
         single = images[:few]
     else:
@@ -78,7 +79,7 @@ def _entries(run, subject, name, stack):
 
     def over_http(count, size, peer):
         requests = [files[:count][at : at + size] for at in range(0, count, size)]
-        forget = partial(client.delete, "/v1/streams/timed")
+        forget = partial(client.post, "/v1/streams/timed/reset")
         return Entry(lambda: [post(client, "timed", each) for each in requests], count, (peer,), forget)
 
     predict = [*QUARTERTURN, "predict", subject.path, *options]

@@ -79,7 +79,7 @@ class TTT(Plain):
 
 
 class TorchTTT(Plain):
-    """The package torch-ttt, set to as many views: it gives each crop all four turns."""
+    """The package torch-ttt, set to as many views. By its design it also classifies them all."""
 
     def __init__(self, model, method):
         from torch_ttt.engine.ttt_engine import TTTEngine

@@ -79,12 +79,12 @@ def _corrupt_through_shells(run, subject):
 
 def decode(run):
     """Files to pixels, and a folder of photographs to answers."""
-    photos = sorted((run.photos / "test").glob("*/*.jpg"))
+    photos = sorted((run.photos / "test").glob("*/*"))
     with tempfile.TemporaryDirectory() as folder:
         Image.open(photos[0]).resize((4000, 3000)).save(large := Path(folder, "large.jpg"))
         kinds = {
             "32 px PNG": write_files(run.subject("resnet26").clean[:1000], folder),
-            "299 px JPEG": photos[:300],
+            "the photographs": photos[:300],
             "12 megapixel JPEG": [large] * 4,
         }
         for title, paths in kinds.items():

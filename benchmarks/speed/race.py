@@ -47,7 +47,10 @@ def process(command, count, *peers, **options):
 
 
 def race(title, entries, rounds, floors=True):
-    """Print each entry's median milliseconds an image, and return every round's. The first run warms up."""
+    """Print each entry's median milliseconds an image, and return every round's.
+
+    A first run, off the record, warms up each entry that runs in this process.
+    """
     least = {}
     for name, entry in entries.items():
         with counting_operations() as operations:
@@ -57,7 +60,7 @@ def race(title, entries, rounds, floors=True):
     times = [{name: entry.milliseconds() for name, entry in entries.items()} for _ in range(rounds)]
     print(f"\n{title}")
     for name, entry in entries.items():
-        line = f"  {name:<28}{entry.count:>6} images{statistics.median(t[name] for t in times):10.2f} ms"
+        line = f"  {name:<34}{entry.count:>6} images{statistics.median(t[name] for t in times):10.2f} ms"
         line += f"  floor {least[name]:8.2f}" if least[name] else " " * 16
         for peer in filter(entries.__contains__, entry.peers):
             line += f"  {ratio(t[peer] / t[name] for t in times)} {peer}"
@@ -72,13 +75,18 @@ def ratio(rounds):
 
 @contextmanager
 def counting_operations():
-    """Those of every convolution and linear layer on any thread, by type, with one backward pass if due."""
+    """Those of every convolution and linear layer on any thread, forward and backward, by type."""
     operations = Counter()
 
     def count(layer, inputs, output):
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            passes = 1 + output.requires_grad * (inputs[0].requires_grad + layer.weight.requires_grad)
-            operations[output.dtype] += 2 * passes * output.numel() * layer.weight[0].numel()
+        if not isinstance(layer, nn.Conv2d | nn.Linear):
+            return
+        forward = 2 * output.numel() * layer.weight[0].numel()
+        operations[output.dtype] += forward
+        if output.requires_grad:
+            kind = torch.bfloat16 if "Reduced" in output.grad_fn.name() else output.dtype
+            backward = forward * (inputs[0].requires_grad + layer.weight.requires_grad)
+            output.register_hook(lambda _: operations.update({kind: backward}))
 
     with nn.modules.module.register_module_forward_hook(count):
         yield operations

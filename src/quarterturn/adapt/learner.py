@@ -111,7 +111,7 @@ class Learner:
             with self.backend.predicting():
                 return self.logits(part).softmax(1).cpu()
 
-        if self.backend.device.type != "cpu" or len(images) < (2 if self.on_workers else core_count()):
+        if self.backend.device.type != "cpu" or (len(images) < core_count() and not self.on_workers):
             return one_pass(images)
         size = min(self.pass_size, -(-len(images) // core_count()))
         return torch.cat(spread(one_pass, [images[at : at + size] for at in range(0, len(images), size)]))

@@ -1,11 +1,12 @@
 """Where and how precisely a network runs, and the speed that is applied to it from outside."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +26,6 @@ PRECISIONS = ("auto", "bfloat16", "float32")
 _LOSSES_A_CORE = 4
 # Just under the largest block that glibc adjusts to.
 _LARGE_BLOCK = 31 << 20
-
-
-class FusedNorm(nn.Module):
-    """What stands for a normalisation layer in a prepared network."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Backend:
             twin = copy.deepcopy(network).to(self.device, torch.float32)
             for parameter in twin.parameters():
                 parameter.grad = None
-                if parameter.ndim == 4:
+                if parameter.ndim == 4 and getattr(network, "channels_last", True):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         if kernels and self.device.type == "cpu":
             # Having once freed a large block, glibc keeps freed activations, which saves page faults.
@@ -160,14 +157,19 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def _fuse_norms(network: nn.Module) -> None:
-    """Replace each GroupNorm with ours, which also takes over a ReLU that is known to follow it."""
-    for parent in list(network.modules()):
-        for (name, norm), (next_name, after) in pairwise([*parent._modules.items(), ("", None)]):
-            if type(norm) is nn.GroupNorm and norm.affine:
+    """Give each GroupNorm our kernel, which also takes over a ReLU that is known to follow it."""
+    uses = Counter(module for _, module in network.named_modules(remove_duplicate=False))
+    for parent in uses:
+        for (_, norm), (next_name, after) in pairwise([*parent._modules.items(), ("", None)]):
+            if type(norm) is nn.GroupNorm and norm.affine and norm.bias is not None:
                 # Imported here because numba is slow to start, and many models never need it.
-                from quarterturn.kernels.group_norm import FastGroupNorm
+                from quarterturn.kernels.group_norm import speed_up
 
-                relu = type(parent) is nn.Sequential and type(after) is nn.ReLU
-                setattr(parent, name, FastGroupNorm(norm, relu))
-                if relu:
+                follows = type(parent) is nn.Sequential and type(after) is nn.ReLU and uses[norm] == 1
+                if relu := follows and not (_has_hooks(norm) or _has_hooks(after)):
                     setattr(parent, next_name, nn.Identity())
+                speed_up(norm, relu)
+
+
+def _has_hooks(layer: Any) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from quarterturn.kernels import group_norm_loops as loops
-from quarterturn.kernels.backend import FusedNorm
 
 # Long enough to amortise a loop's start, short enough that tiling the constants stays cheap.
 _MAX_LANES = 256
@@ -45,23 +44,28 @@ class _Normalise(torch.autograd.Function):
         return grad_x, torch.from_numpy(grad_weight), torch.from_numpy(grad_bias), None
 
 
-class FastGroupNorm(FusedNorm):
-    """`norm`, and with `relu` a ReLU, for float32 or bfloat16 CPU tensors. It shares `norm`'s parameters."""
+class FastGroupNorm(nn.GroupNorm):
+    """For float32 or bfloat16 CPU tensors. A `floor` of zero makes it a ReLU too."""
 
-    def __init__(self, norm: nn.GroupNorm, relu: bool) -> None:
-        super().__init__()
-        self.weight, self.bias = norm.weight, norm.bias
-        self.groups, self.eps, self.floor = norm.num_groups, norm.eps, np.float32(0 if relu else -np.inf)
+    floor: np.float32
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4:
-            out = torch.group_norm(x.float(), self.groups, self.weight, self.bias, self.eps)
-            return out.clamp(min=float(self.floor))
-        x = x.contiguous(memory_format=torch.channels_last)
-        if not torch.is_grad_enabled():  # `apply` takes as long as one small picture does
-            return self.normalise(x)[0]
-        return _Normalise.apply(x, self.weight, self.bias, self)
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim != 4 or not input.numel():
+            return super().forward(input.float()).clamp(min=float(self.floor))
+        x = input.contiguous(memory_format=torch.channels_last)
+        # `apply` takes as long as one small picture does.
+        out = (
+            _Normalise.apply(x, self.weight, self.bias, self)
+            if torch.is_grad_enabled()
+            else self.normalise(x)[0]
+        )
+        return out.contiguous() if input.is_contiguous() else out
 
     def normalise(self, x: Tensor) -> tuple[Tensor, np.ndarray]:
         out, weight, bias = torch.empty_like(x), self.weight.numpy(), self.bias.numpy()
-        return out, loops.forward(_rows(x), weight, bias, self.groups, self.eps, self.floor, _rows(out))
+        return out, loops.forward(_rows(x), weight, bias, self.num_groups, self.eps, self.floor, _rows(out))
+
+
+def speed_up(norm: Any, relu: bool) -> None:
+    """In place, so that its attributes and hooks stay."""
+    norm.__class__, norm.floor = FastGroupNorm, np.float32(0 if relu else -np.inf)

@@ -12,18 +12,24 @@ _LEAST_WORK, _LEAST_FAN_OUT = 1 << 24, 200
 class _FastLayer(nn.Module):
     weight: Tensor
     input_axis: int
+    batch_ranks: tuple[int, ...]
     reduces: bool
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-            return super().forward(x)
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+            return super().forward(input)
         if not torch.is_grad_enabled():
-            return self.fast_forward(x)
-        fan_out = self.weight.numel() // x.shape[self.input_axis]
-        worthwhile = self.reduces and fan_out >= _LEAST_FAN_OUT and x.numel() * fan_out >= _LEAST_WORK
-        if worthwhile and x.requires_grad and not any(each.requires_grad for each in self.parameters()):
-            return _ReducedBackward.apply(x, self)
-        return super().forward(x)
+            return self.fast_forward(input)
+        fan_out = self.weight.numel() // input.shape[self.input_axis]
+        worthwhile = (
+            self.reduces
+            and input.ndim in self.batch_ranks
+            and fan_out >= _LEAST_FAN_OUT
+            and input.numel() * fan_out >= _LEAST_WORK
+        )
+        if worthwhile and input.requires_grad and not any(each.requires_grad for each in self.parameters()):
+            return _ReducedBackward.apply(input, self)
+        return super().forward(input)
 
     def fast_forward(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -46,7 +52,7 @@ class _ReducedBackward(torch.autograd.Function):
 
 
 class FastLinear(_FastLayer, nn.Linear):
-    input_axis = -1
+    input_axis, batch_ranks = -1, (2, 3, 4)
 
     def fast_forward(self, x: Tensor) -> Tensor:
         if x.numel() * self.out_features < _LEAST_WORK:
@@ -59,7 +65,7 @@ class FastLinear(_FastLayer, nn.Linear):
 
 
 class FastConv2d(_FastLayer, nn.Conv2d):
-    input_axis = -3
+    input_axis, batch_ranks = -3, (4,)
 
     def fast_forward(self, x: Tensor) -> Tensor:
         if len(x) > 1 or x.ndim != 4 or self.kernel_size == (1, 1):

@@ -4,9 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from quarterturn.errors import InputError, require_choice, some_of
+from quarterturn.kernels.backend import Backend
 from quarterturn.models import libraries
 from quarterturn.models.model import Model, seeded
 from quarterturn.models.preprocessing import Preprocessing
@@ -43,7 +45,20 @@ def split_model(
     if classes is not None and len(classes) != count:
         raise InputError(f"the network has {count} outputs, but {len(classes)} class names were given")
     names = numbered(count) if classes is None else classes
-    return Model((trunk, branch), {**architecture, "split": split}, names, preprocessing)
+    model = Model((trunk, branch), {**architecture, "split": split}, names, preprocessing)
+    model.channels_last = architecture["family"] != OWN_NETWORK or _runs_channels_last(network, preprocessing)
+    return model
+
+
+def _runs_channels_last(network: nn.Module, preprocessing: Preprocessing) -> bool:
+    """The usual `x.view(len(x), -1)` after a convolution does not."""
+    backend, blank = Backend.choose(), np.zeros((2, preprocessing.size, preprocessing.size, 3), np.uint8)
+    try:
+        with backend.predicting():
+            backend.prepare(network, kernels=False)(preprocessing.normalise(blank))
+    except RuntimeError:
+        return False
+    return True
 
 
 def wrap_network(

@@ -48,12 +48,17 @@ class Model(nn.Module):
         self.rotation_check: dict[str, Any] | None = None
         self.statistics: dict[str, Tensor] = {}
         self.provenance: dict[str, Any] = {}
+        # False if the network's own code relies on PyTorch's default layout in memory.
+        self.channels_last = True
         self.eval()
 
     def forward(self, inputs: Tensor, *, turns: bool = False) -> Tensor:
         branch = self.rotation if turns else self.classifier
         assert branch is not None
-        return branch(self.trunk(inputs))
+        return branch(self.features(inputs))
+
+    def features(self, inputs: Tensor) -> Tensor:
+        return self.trunk(inputs if self.channels_last else inputs.contiguous())
 
     def class_parameters(self) -> list[nn.Parameter]:
         """Those on the way to the class outputs, from the input on."""

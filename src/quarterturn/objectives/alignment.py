@@ -10,15 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from quarterturn.kernels.backend import FusedNorm
-
 # Of a layer's mean variance: keeps a nearly dead channel from dominating.
 _VARIANCE_FLOOR = 1e-3
 
 
 def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Those on the way to the class outputs."""
-    kinds = _BatchNorm | nn.GroupNorm | nn.LayerNorm | FusedNorm
+    kinds = _BatchNorm | nn.GroupNorm | nn.LayerNorm
     named = model.named_modules()
     return {name: m for name, m in named if isinstance(m, kinds) and name.startswith(("trunk", "classifier"))}
 

@@ -160,7 +160,7 @@ class JointTraining:
         def mean_loss(inputs: Tensor, wanted: Tensor, rows: np.ndarray) -> Tensor:
             network = self.network
             assert network.rotation is not None
-            features = network.trunk(inputs)
+            features = network.features(inputs)
             # A branch may start by changing its input in place.
             classes, turns = network.classifier(features.clone()), network.rotation(features)
             return (

@@ -27,7 +27,7 @@ class DeYO(LowerTent):
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
         answers, pixels = self.predict(learner, images), np.asarray(images)
         doubt, classes = entropy_of(answers), answers.shape[1]
-        sure, drop = doubt < 0.5 * math.log(classes), torch.zeros(len(images))
+        sure, drop = doubt < 0.5 * math.log(classes), torch.zeros_like(doubt)
         if sure.any():
             confidence, best = answers[sure].max(1)
             shuffled = [shuffle_patches(image, rng) for image in pixels[sure.numpy()]]

@@ -74,7 +74,10 @@ def entropy_pass(
 
     `weigh` takes the numbers of some of the pictures, and their probabilities. Those are float32 if `exact`.
     """
-    pixels, answers = np.asarray(images), torch.empty(len(images), len(learner.network.classes))
+    pixels, answers = (
+        np.asarray(images),
+        torch.empty(len(images), len(learner.network.classes), dtype=torch.float32),
+    )
 
     def losses(rows: np.ndarray) -> Tensor:
         with learner.backend.learning() if exact else nullcontext():
