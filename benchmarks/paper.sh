@@ -20,7 +20,7 @@ imagenet() {
         --limit 200 --set views=4 --out "$out/imagenet"
 }
 
-# The epochs give each about 10 minutes on one core.
+# The whole epochs nearest to 10 minutes on one core.
 trained() { # name, epochs, options for train
     [ -f "$out/$1.safetensors" ] ||
         time OMP_NUM_THREADS=1 quarterturn train cifar10 --set "epochs=$2" --out "$out/$1.safetensors" "${@:3}"
