@@ -108,6 +108,17 @@ def test_the_answers_are_float32_whatever_the_precision(network, batches, method
     assert_close(reduced(batches[0]), exact(network, method)(batches[0]), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("method", ["tent", "eata", "sar"])
+def test_the_second_pass_for_large_pictures_changes_nothing(batch_norm_model, batches, method, monkeypatch):
+    def run():
+        adapter = exact(batch_norm_model, method)
+        return adapter(batches[0]), adapter.snapshot().state_dict()
+
+    once = run()
+    monkeypatch.setattr(qt.Preprocessing, "small", False)
+    assert_close(run(), once, atol=1e-5, rtol=0)
+
+
 def test_eata(network, batches):
     plain, expected, usual, beta = Plain(network), [], None, 1e4
     fisher = network.statistics["fisher"]

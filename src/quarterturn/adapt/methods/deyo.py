@@ -10,8 +10,8 @@ from torch import Tensor
 from quarterturn.adapt.learner import Learner
 from quarterturn.adapt.method import Pictures
 from quarterturn.adapt.methods.sar import LowerTent
-from quarterturn.adapt.methods.tent import weighted_gradient
-from quarterturn.objectives.entropy import entropy, entropy_of, reliable_entropy
+from quarterturn.adapt.methods.tent import entropy_gradient
+from quarterturn.objectives.entropy import entropy_of, reliable_entropy
 
 _GRID, _LEAST_DROP = 4, 0.2
 
@@ -25,17 +25,16 @@ class DeYO(LowerTent):
     """
 
     def step(self, learner: Learner, images: Pictures, rng: np.random.Generator) -> Tensor:
-        answers, pixels = self.predict(learner, images), np.asarray(images)
+        answers = self.predict(learner, images)
         doubt, classes = entropy_of(answers), answers.shape[1]
-        sure, drop = doubt < 0.5 * math.log(classes), torch.zeros_like(doubt)
+        sure, drop = doubt < 0.5 * math.log(classes), torch.zeros_like(answers[:, 0])
         if sure.any():
             confidence, best = answers[sure].max(1)
-            shuffled = [shuffle_patches(image, rng) for image in pixels[sure.numpy()]]
+            shuffled = [shuffle_patches(image, rng) for image in np.asarray(images)[sure.numpy()]]
             drop[sure] = confidence - self.predict(learner, shuffled).gather(1, best[:, None])[:, 0]
         if (kept := drop > _LEAST_DROP).any():
-            weights = kept * ((reliable_entropy(classes) - doubt).exp() + drop.exp()) / kept.sum()
-            gradient = weighted_gradient(learner, weights, lambda rows: entropy(learner.logits(pixels[rows])))
-            self.update(learner, gradient)
+            weights = (reliable_entropy(classes) - doubt).exp() + drop.exp()
+            self.update(learner, entropy_gradient(learner, images, kept * weights / kept.sum()))
         return answers
 
 

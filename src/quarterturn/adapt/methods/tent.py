@@ -70,24 +70,31 @@ class Tent(Batched):
 def entropy_pass(
     learner: Learner, images: Pictures, weigh: Callable[[np.ndarray, Tensor], Tensor], exact: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The pictures' probabilities, and from the same pass the gradient of their entropies' weighted sum.
+    """The pictures' probabilities, and the gradient of their entropies' weighted sum.
 
     `weigh` takes the numbers of some of the pictures, and their probabilities. Those are float32 if `exact`.
     """
-    pixels, answers = (
-        np.asarray(images),
-        torch.empty(len(images), len(learner.network.classes), dtype=torch.float32),
-    )
+    network = learner.network
+    if exact and batch_norms(network) and not network.preprocessing.small and len(images) > learner.pass_size:
+        # A float32 graph of this whole batch would take gigabytes, and longer than a second pass.
+        with learner.backend.predicting():
+            first = learner.logits(images).softmax(1).cpu()
+        return first, entropy_gradient(learner, images, weigh(np.arange(len(images)), first))
+    answers = torch.empty(len(images), len(network.classes), dtype=torch.float32)
 
     def losses(rows: np.ndarray) -> Tensor:
         with learner.backend.learning() if exact else nullcontext():
-            logits = learner.logits(pixels[rows])
+            logits = learner.logits([images[at] for at in rows])
         answers[rows] = logits.detach().softmax(1).cpu()
         weights = weigh(rows, answers[rows]).to(logits.device)
         # With nothing to learn from, the backward pass takes a short cut.
         return weights * (entropy(logits) if weights.any() else learner.moving[0].sum())
 
     return answers, weighted_gradient(learner, torch.ones(len(images)), losses)
+
+
+def entropy_gradient(learner: Learner, images: Pictures, weights: Tensor) -> Tensor:
+    return weighted_gradient(learner, weights, lambda rows: entropy(learner.logits(np.asarray(images)[rows])))
 
 
 def weighted_gradient(learner: Learner, weights: Tensor, losses_of: Callable[[np.ndarray], Tensor]) -> Tensor:
@@ -100,10 +107,12 @@ def weighted_gradient(learner: Learner, weights: Tensor, losses_of: Callable[[np
     def loss(rows: np.ndarray) -> Tensor:
         return (losses_of(rows) * weights[rows].to(learner.backend.device)).sum()
 
+    if not weights.any():
+        return torch.zeros_like(learner.weights)
     rows, pieces = np.arange(len(weights)), 1
     if not batch_norms(learner.network):
         rows = rows[weights.numpy() != 0]
         # An even number, of at most two passes' worth each.
-        pieces = 2 * math.ceil(max(len(rows), 1) / (4 * learner.pass_size))
+        pieces = 2 * math.ceil(len(rows) / (4 * learner.pass_size))
     losses: list[Loss] = [partial(loss, part) for part in np.array_split(rows, pieces) if len(part)]
-    return learner.as_vector(learner.gradients(losses)) if losses else torch.zeros_like(learner.weights)
+    return learner.as_vector(learner.gradients(losses))
