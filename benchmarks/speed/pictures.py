@@ -30,7 +30,7 @@ def corruptions(run):
         return Entry(corrupt, 5 * sum(map(len, batches)), against)
 
     for subject in run.subjects[:2]:
-        images, times = subject.clean[: 64 if subject.small else 4], {}
+        images, times = subject.clean[: 64 if subject.small else 6], {}
         for name in CORRUPTIONS:
 
             def ours(batch, severity, name=name):

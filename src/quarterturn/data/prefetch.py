@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-DECODERS = min(os.cpu_count() or 1, 8)
+_DECODERS = min(os.cpu_count() or 1, 8)
 
 
 def prefetch(jobs: Iterable[Callable[[], T]], most: int) -> Iterator[list[T]]:
@@ -19,7 +19,7 @@ def prefetch(jobs: Iterable[Callable[[], T]], most: int) -> Iterator[list[T]]:
     """
     waiting: queue.Queue[Future[T] | None] = queue.Queue(most)
     closed = threading.Event()
-    pool = ThreadPoolExecutor(DECODERS, "quarterturn-decode")
+    pool = ThreadPoolExecutor(_DECODERS, "quarterturn-decode")
 
     def produce() -> None:
         last: Future[T] | None = None

@@ -2,13 +2,11 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from quarterturn.data.pixels import SMALL_SIDE, Images, each_image
-from quarterturn.data.prefetch import DECODERS
 from quarterturn.errors import InputError, look_up, require_choice
 from quarterturn.settings import require_integer, require_seed
 from quarterturn.shifts import blur, digital, noise, weather
@@ -128,19 +126,10 @@ def corrupt(
     key = [zlib.crc32(name.encode()), severity]
     out = np.empty((len(pictures), height, width, 3), np.uint8)
     batch = max(_BATCH_PIXELS // (height * width), 1)
-
-    def fill(start: int) -> None:
+    for start in range(0, len(pictures), batch):
         part = slice(start, start + batch)
         rngs = [np.random.default_rng([*key, number, seed]) for number in numbers[part]]
         out[part] = corruption.apply(np.array(pictures[part], order="C"), rngs, *arguments)
-
-    starts = range(0, len(pictures), batch)
-    # Small pictures spend their time in Python, which threads cannot share.
-    if batch > 1 or len(starts) == 1:
-        list(map(fill, starts))
-    else:
-        with ThreadPoolExecutor(DECODERS) as pool:
-            list(pool.map(fill, starts))
     return out
 
 
