@@ -119,10 +119,13 @@ def test_pixelate_and_jpeg_match_pillow(height, width):
 
 def test_large_pictures_come_out_the_same_together_as_alone():
     images = np.random.default_rng(0).integers(0, 256, (5, 150, 150, 3), np.uint8)
-    alone = [qt.corrupt(image, "snow", indices=[at])[0] for at, image in enumerate(images)]
-    assert np.array_equal(qt.corrupt(images, "snow"), alone)
+    alone = [qt.corrupt(image, "shot_noise", indices=[at])[0] for at, image in enumerate(images)]
+    assert np.array_equal(qt.corrupt(images, "shot_noise"), alone)
+
+
+def test_a_negative_index_is_refused():
     with pytest.raises(qt.InputError, match="count from 0"):
-        qt.corrupt(images[0], "snow", indices=[-1])
+        qt.corrupt(NOISE, "snow", indices=[-1])
 
 
 def test_a_streak_is_one_sided():

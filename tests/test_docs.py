@@ -29,7 +29,7 @@ from quarterturn.models import loading
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The commands on these pages are real measurements, so they are only parsed.
-MEASUREMENTS = {"results.md", "reproduce.md"}
+MEASUREMENTS = {"results.md", "reproduce.md", "speed.md"}
 COMMANDS = {name: app[name] for name in app if not name.startswith("-")}
 SMALLER = {
     "attach": {"--steps": "2"},
@@ -214,7 +214,7 @@ def test_the_options_named_in_the_text_exist():
     named = {
         (page.name, option)
         for page in PAGES
-        if page.name not in ("results.md", "development.md")  # they also describe scripts
+        if page.name not in ("results.md", "speed.md", "development.md")  # they also describe scripts
         for span in inline(page)
         if span.type == "code_inline" and not span.content.startswith(("pip ", "python "))
         for option in re.findall(r"(?<!\S)--[\w-]+", span.content)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-_DECODERS = min(os.cpu_count() or 1, 8)
+DECODERS = min(os.cpu_count() or 1, 8)
 
 
 def prefetch(jobs: Iterable[Callable[[], T]], most: int) -> Iterator[list[T]]:
@@ -19,7 +19,7 @@ def prefetch(jobs: Iterable[Callable[[], T]], most: int) -> Iterator[list[T]]:
     """
     waiting: queue.Queue[Future[T] | None] = queue.Queue(most)
     closed = threading.Event()
-    pool = ThreadPoolExecutor(_DECODERS, "quarterturn-decode")
+    pool = ThreadPoolExecutor(DECODERS, "quarterturn-decode")
 
     def produce() -> None:
         last: Future[T] | None = None

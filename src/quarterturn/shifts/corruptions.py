@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from quarterturn.data.pixels import SMALL_SIDE, Images, each_image
+from quarterturn.data.prefetch import DECODERS
 from quarterturn.errors import InputError, look_up, require_choice
 from quarterturn.settings import require_integer, require_seed
 from quarterturn.shifts import blur, digital, noise, weather
@@ -126,10 +128,19 @@ def corrupt(
     key = [zlib.crc32(name.encode()), severity]
     out = np.empty((len(pictures), height, width, 3), np.uint8)
     batch = max(_BATCH_PIXELS // (height * width), 1)
-    for start in range(0, len(pictures), batch):
+
+    def fill(start: int) -> None:
         part = slice(start, start + batch)
         rngs = [np.random.default_rng([*key, number, seed]) for number in numbers[part]]
         out[part] = corruption.apply(np.array(pictures[part], order="C"), rngs, *arguments)
+
+    starts = range(0, len(pictures), batch)
+    # Threads gain only on large noise, which spends its time drawing numbers without the GIL.
+    if corruption.group != "noise" or batch > 1 or len(starts) == 1:
+        list(map(fill, starts))
+    else:
+        with ThreadPoolExecutor(DECODERS) as pool:
+            list(pool.map(fill, starts))
     return out
 
 
