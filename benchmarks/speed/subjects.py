@@ -11,7 +11,7 @@ import quarterturn as qt
 from quarterturn.data.catalog import open_data
 from quarterturn.shifts.corruptions import REPORTED
 
-# No setting of the project was chosen with the last two in view.
+# The last two show whether the speed carries over to other models and sizes.
 NAMES = ("resnet26", "resnet18", "resnet14-48px", "resnet50")
 
 
