@@ -104,17 +104,18 @@ class Learner:
         inputs = self.network.preprocessing.normalise(np.asarray(images), self.backend.device)
         return self.network(inputs).float()
 
+    def one_pass(self, images: Pictures) -> Tensor:
+        """Float32 class probabilities, on the CPU, with the pictures as one batch."""
+        with self.backend.predicting():
+            return self.logits(images).softmax(1).cpu()
+
     def predict(self, images: Pictures) -> Tensor:
         """Float32 class probabilities, on the CPU. Many pictures are shared among the cores."""
-
-        def one_pass(part: Pictures) -> Tensor:
-            with self.backend.predicting():
-                return self.logits(part).softmax(1).cpu()
-
         if self.backend.device.type != "cpu" or (len(images) < core_count() and not self.on_workers):
-            return one_pass(images)
+            return self.one_pass(images)
         size = min(self.pass_size, -(-len(images) // core_count()))
-        return torch.cat(spread(one_pass, [images[at : at + size] for at in range(0, len(images), size)]))
+        parts = [images[at : at + size] for at in range(0, len(images), size)]
+        return torch.cat(spread(self.one_pass, parts))
 
     def gradients(self, losses: Sequence[Loss]) -> list[Tensor]:
         """Of the sum of the losses, for each of `moving`. A loss is a function that gives a scalar."""

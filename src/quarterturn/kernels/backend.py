@@ -46,7 +46,7 @@ class Backend:
         return self.device.type == "cpu" and side <= SMALL_SIDE
 
     def fills_cores(self, pieces: int) -> bool:
-        """On large pictures they do so only if there are enough pieces to keep every core busy."""
+        """Whether that many pieces of work keep every core busy, as workers need to pay on large pictures."""
         return self.device.type == "cpu" and 1 < core_count() <= pieces
 
     def pass_size(self, side: int) -> int:

@@ -38,10 +38,7 @@ class Batched(Method):
         return replace(self, **unset)
 
     def predict(self, learner: Learner, images: Pictures) -> Tensor:
-        if not batch_norms(learner.network):
-            return learner.predict(images)
-        with learner.backend.predicting():
-            return learner.logits(images).softmax(1).cpu()
+        return learner.one_pass(images) if batch_norms(learner.network) else learner.predict(images)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,8 +77,7 @@ def entropy_pass(
     network = learner.network
     if exact and batch_norms(network) and not network.preprocessing.small and len(images) > learner.pass_size:
         # A float32 graph of this whole batch would take gigabytes, and longer than a second pass.
-        with learner.backend.predicting():
-            first = learner.logits(images).softmax(1).cpu()
+        first = learner.one_pass(images)
         return first, entropy_gradient(learner, images, weigh(np.arange(len(images)), first))
     answers = torch.empty(len(images), len(network.classes), dtype=torch.float32)
 
